@@ -1,0 +1,66 @@
+"""Questions about a tuple, a layout or a tensor: its shape, its rank and how far it reaches."""
+
+from functools import reduce
+from typing import Any
+
+from flydsl.layout.coordinates import inner_product
+from flydsl.layout.int_tuple import IntTuple, int_tuple_product
+from flydsl.layout.layout import flat_modes
+from flydsl.layout.leaf import add
+from flydsl.layout.tile import Tile, to_tiler
+from flydsl.layout.tree import Tree, add_coords, map_tree, product, to_tree, tree_depth, wrap
+from flydsl.layout.view import View, has_layout, outer_layout
+
+
+def shape_of(x: Any) -> Tree:
+    """The raw shape of a layout, a tensor or a tile. A tuple is its own shape."""
+    if isinstance(x, Tile):
+        return map_tree(lambda mode: None if mode is None else product(mode.shape_tree), to_tiler(x))
+    return outer_layout(x).shape_tree if has_layout(x) else to_tree(x)
+
+
+def get_shape(x: Any) -> IntTuple:
+    """The shape of a layout or a tensor."""
+    return IntTuple(shape_of(x))
+
+
+def get_stride(x: Any) -> IntTuple:
+    """The stride of a layout or a tensor. A composed layout has none."""
+    if not has_layout(x):
+        raise TypeError(f"expected a layout or a tensor, got {x!r}")
+    return (x.layout if isinstance(x, View) else x).stride
+
+
+def rank(x: Any) -> int:
+    """The number of top-level modes: 1 for a leaf."""
+    return len(wrap(shape_of(x)))
+
+
+def depth(x: Any) -> int:
+    """The number of levels of tuples: 0 for a leaf."""
+    return tree_depth(shape_of(x))
+
+
+def size(x: Any) -> IntTuple:
+    """The number of coordinates of a shape, a layout or a tensor, as a leaf."""
+    return int_tuple_product(shape_of(x))
+
+
+def coshape(layout: Any) -> IntTuple:
+    """``1 + sum((extent - 1) * stride)``, for each component of the codomain.
+
+    A composed layout is measured by its outer layout.
+    """
+    reaches = (inner_product(extent - 1, extent, stride) for extent, stride in flat_modes(outer_layout(layout)))
+    return IntTuple(map_tree(lambda reach: add(reach, 1), reduce(add_coords, reaches, 0)))
+
+
+def coprofile(layout: Any) -> IntTuple:
+    """The zero of the codomain: nested like :func:`coshape`, and filled with zeros."""
+    plain = outer_layout(layout)
+    return IntTuple(inner_product(0, plain.shape_tree, plain.stride_tree))
+
+
+def cosize(layout: Any) -> IntTuple:
+    """``size(coshape(layout))``: one past the largest offset, if no stride is negative."""
+    return size(coshape(layout))

@@ -1,0 +1,78 @@
+"""Picking, grouping and adding the top-level modes of a tuple, a layout or a tensor."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from flydsl.layout.int_tuple import IntTuple
+from flydsl.layout.layout import Layout
+from flydsl.layout.tree import Tree, mode_of, subtree, to_path, to_static_int, to_tree, tree_text, unwrap, wrap
+from flydsl.layout.view import has_layout, transform
+
+
+def _rearrange(x: Any, fn: Callable[[Tree], Tree]) -> Any:
+    """Apply ``fn`` to a tuple, or to both the shape and the stride of anything that has a layout."""
+    if has_layout(x):
+        return transform(x, lambda layout: Layout(fn(layout.shape_tree), fn(layout.stride_tree)))
+    return IntTuple(fn(to_tree(x)))
+
+
+def _split(tree: Tree, begin: int, end: int) -> tuple[Tree, Tree, Tree]:
+    """The modes before ``begin``, those from ``begin`` up to ``end``, and the others."""
+    parts = wrap(tree)
+    begin, end = to_static_int(begin, "begin"), to_static_int(end, "end")
+    stop = len(parts) if end == -1 else end
+    if not 0 <= begin < stop <= len(parts):
+        raise IndexError(f"[{begin}, {end}) is not a range of modes of {tree_text(tree)}, which has rank {len(parts)}")
+    return parts[:begin], parts[begin:stop], parts[stop:]
+
+
+def get_(x: Any, mode: int | Sequence[int]) -> Any:
+    """The part of ``x`` at a mode, or at a path of modes."""
+    return _rearrange(x, lambda tree: subtree(tree, mode))
+
+
+def take(x: Any, begin: int, end: int) -> Any:
+    """The modes from ``begin`` up to ``end``, where -1 means the rank. A single mode is not wrapped."""
+    return _rearrange(x, lambda tree: unwrap(_split(tree, begin, end)[1]))
+
+
+def select(x: Any, indices: Sequence[int]) -> Any:
+    """The modes at ``indices``, in that order. A single mode is not wrapped."""
+    return _rearrange(x, lambda tree: unwrap(mode_of(tree, mode) for mode in to_path(indices)))
+
+
+def group(x: Any, begin: int, end: int) -> Any:
+    """``x`` with the modes from ``begin`` up to ``end`` (-1 means the rank) nested into one. ``x(i)`` is unchanged."""
+
+    def nest(tree: Tree) -> Tree:
+        before, inside, after = _split(tree, begin, end)
+        return (*before, inside, *after)
+
+    return _rearrange(x, nest)
+
+
+def _extend(base: Any, elem: Any, n: int | None, *, front: bool) -> Any:
+    def extend(tree: Tree, mode: Tree) -> Tree:
+        parts = wrap(tree)
+        count = 1 if n is None else to_static_int(n, "n") - len(parts)
+        if count <= 0:
+            return tree
+        return (mode,) * count + parts if front else parts + (mode,) * count
+
+    if not has_layout(base):
+        return IntTuple(extend(to_tree(base), to_tree(elem)))
+    if not isinstance(elem, Layout):
+        raise TypeError(f"a mode added to a layout must be a plain layout, got {elem!r}")
+    return transform(
+        base, lambda x: Layout(extend(x.shape_tree, elem.shape_tree), extend(x.stride_tree, elem.stride_tree))
+    )
+
+
+def append(base: Any, elem: Any, *, n: int | None = None) -> Any:
+    """``base`` with ``elem`` as a new last mode, or with copies of it until the rank is ``n``."""
+    return _extend(base, elem, n, front=False)
+
+
+def prepend(base: Any, elem: Any, *, n: int | None = None) -> Any:
+    """``base`` with ``elem`` as a new first mode, or with copies of it until the rank is ``n``."""
+    return _extend(base, elem, n, front=True)

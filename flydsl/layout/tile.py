@@ -1,0 +1,96 @@
+""":class:`Tile`, and the one reading of ints, tuples, layouts and tiles as tilers."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from flydsl.errors import LayoutError
+from flydsl.layout.int_tuple import IntTuple
+from flydsl.layout.layout import Layout, join, modes, to_shape
+from flydsl.layout.tree import Tree, check_depth, map_tree, subtree, tree_depth, tree_text, wrap
+from flydsl.layout.value import Value
+
+Tiler: TypeAlias = Any
+"""A :class:`Layout`, ``None`` or a tuple of tilers: what :func:`to_tiler` returns."""
+
+
+class Tile(Value):
+    """A tiler that acts on a layout mode by mode.
+
+    Each mode is a layout, an integer ``n`` (meaning ``n:1``), ``None`` (leave that mode alone) or a tuple of those.
+    A tile that is a single leaf acts on the whole layout.
+    """
+
+    tree: Tree
+
+    def __init__(self, modes: Any) -> None:
+        vars(self)["tree"] = _tile_tree(modes, 0)
+
+    @property
+    def text(self) -> str:
+        """The text form, such as ``[16|*|(2,2):(1,4)]``."""
+        return _tile_text(self.tree)
+
+    @property
+    def rank(self) -> int:
+        """The number of top-level modes: 1 for a leaf."""
+        return len(wrap(self.tree))
+
+    @property
+    def depth(self) -> int:
+        """The number of levels of tuples: 0 for a leaf."""
+        return tree_depth(self.tree)
+
+    def unpack(self) -> Any:
+        """The modes as a nested Python tuple, or the bare mode of a leaf."""
+        return self.tree
+
+    def __getitem__(self, key: Any) -> "Tile":
+        return Tile(subtree(self.tree, key))
+
+
+def make_tile(*modes: Any) -> Tile:
+    """The :class:`Tile` with these modes. A single argument acts on the whole layout."""
+    return Tile(modes[0] if len(modes) == 1 else modes)
+
+
+def _tile_tree(x: Any, level: int) -> Tree:
+    if isinstance(x, Tile | IntTuple):
+        x = x.tree
+    if isinstance(x, tuple | list):
+        check_depth(level + 1)
+        return tuple(_tile_tree(mode, level + 1) for mode in x)
+    if x is None or isinstance(x, Layout):
+        return x
+    try:
+        return to_shape(x)
+    except TypeError:
+        raise TypeError(f"a tiler is an integer, a plain layout, None or a tuple of those, got {x!r}") from None
+
+
+def _tile_text(tree: Tree) -> str:
+    if type(tree) is tuple:
+        return f"[{'|'.join(map(_tile_text, tree))}]"
+    return tree.text if isinstance(tree, Layout) else tree_text(tree)
+
+
+def to_tiler(x: Any) -> Tiler:
+    """An int, a tuple, a layout or a tile as a tree whose leaves are layouts or ``None``."""
+    return map_tree(lambda mode: mode if mode is None or isinstance(mode, Layout) else Layout(mode, 1), Tile(x).tree)
+
+
+def pair_modes(layout: Layout, tiler: tuple[Tiler, ...]) -> tuple[list[tuple[Layout, Tiler]], list[Layout]]:
+    """Each mode of ``tiler`` with the mode of ``layout`` that it acts on, and the modes that it does not reach."""
+    parts = modes(layout)
+    if len(tiler) > len(parts):
+        raise LayoutError(f"the tiler {_tile_text(tiler)} has {len(tiler)} modes, but {layout.text} has {len(parts)}")
+    return list(zip(parts, tiler, strict=False)), parts[len(tiler) :]
+
+
+def by_mode(op: Callable[[Layout, Layout], Layout], layout: Layout, tiler: Tiler) -> Layout:
+    """Apply ``op`` wherever ``tiler`` has a layout, and keep the other modes."""
+    if tiler is None:
+        return layout
+    if isinstance(tiler, Layout):
+        return op(layout, tiler)
+    pairs, rest = pair_modes(layout, tiler)
+    return join([by_mode(op, mode, part) for mode, part in pairs] + rest)

@@ -11,11 +11,11 @@ from flydsl.errors import LayoutError
 from flydsl.layout.compose import compose
 from flydsl.layout.inverse import complement, gaps
 from flydsl.layout.layout import UNIT, Layout, concat, from_flat_modes, join, modes
-from flydsl.layout.leaf import Int, mul
+from flydsl.layout.leaf import Int, is_const, mul
 from flydsl.layout.measure import cosize
 from flydsl.layout.simplify import normalize
 from flydsl.layout.tile import Tiler, by_mode, pair_modes, to_tiler
-from flydsl.layout.tree import map_tree, product
+from flydsl.layout.tree import flatten, map_tree, product
 from flydsl.layout.view import transform
 
 _Split: TypeAlias = Callable[[Layout, Layout], Layout]
@@ -23,6 +23,8 @@ _Split: TypeAlias = Callable[[Layout, Layout], Layout]
 
 
 def _divide(layout: Layout, divisor: Layout) -> Layout:
+    if any(is_const(extent, 0) for extent in flatten(divisor.shape_tree)):
+        raise LayoutError(f"cannot divide {layout.text}: the tile {divisor.text} is empty")
     try:
         return compose(layout, concat(divisor, complement(divisor, product(layout.shape_tree))))
     except LayoutError as error:

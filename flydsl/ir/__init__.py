@@ -1,0 +1,1 @@
+"""Intermediate representations: building and reading MLIR, writing LLVM IR, and the targets they are meant for."""

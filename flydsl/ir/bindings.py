@@ -1,0 +1,83 @@
+"""The one place that imports the MLIR Python bindings: jaxlib's, or with ``FLYDSL_MLIR=mlir`` LLVM's own."""
+
+import functools
+import os
+import threading
+from types import ModuleType
+from typing import Any
+
+from ..errors import CompileError
+from .types import Syntax
+
+_local = threading.local()
+
+
+@functools.cache
+def _provider() -> tuple[ModuleType, ModuleType, Any]:
+    choice = os.environ.get("FLYDSL_MLIR") or "jaxlib"
+    if choice == "mlir":
+        from mlir import ir, passmanager
+
+        return ir, passmanager, None
+    if choice != "jaxlib":
+        raise ValueError(f"FLYDSL_MLIR must be 'jaxlib' or 'mlir', got {choice!r}")
+    from jaxlib.mlir import ir, passmanager
+    from jaxlib.mlir._mlir_libs import _jax_mlir_ext
+
+    return ir, passmanager, _jax_mlir_ext.register_dialects
+
+
+class Mlir:
+    """An MLIR context, with its parsed types and attributes kept by their text."""
+
+    def __init__(self) -> None:
+        self.ir, self._passmanager, register_dialects = _provider()
+        self.context = context = self.ir.Context()
+        if register_dialects:
+            registry = self.ir.DialectRegistry()
+            register_dialects(registry)
+            context.append_dialect_registry(registry)
+        context.enable_multithreading(False)
+        context.allow_unregistered_dialects = True  # fly.*
+        for dialect in ("arith", "func", "gpu", "llvm", "math", "scf", "vector"):
+            context.get_dialect_descriptor(dialect)
+        self.type = functools.cache(lambda text: self.ir.Type.parse(text, context))
+        self.attribute = functools.cache(lambda text: self.ir.Attribute.parse(text, context))
+        self.location = functools.cache(lambda file, line: self.ir.Location.file(file, line, 0, context=context))
+
+    @functools.cached_property
+    def _has_dense_masks(self) -> bool:
+        shuffle = "func.func @f(%v: vector<1xi8>) { vector.shuffle %v, %v [0] : vector<1xi8>, vector<1xi8> return }"
+        return "array<i64" in self.parse(shuffle).operation.get_asm(print_generic_op_form=True)
+
+    def shuffle_mask(self, lanes: list[int]) -> Syntax:
+        """The mask of a ``vector.shuffle``, whose form changed in LLVM 20."""
+        listed = ", ".join(map(str, lanes))
+        return Syntax(f"array<i64: {listed}>" if self._has_dense_masks else f"[{listed}]")
+
+    def parse(self, text: str) -> Any:
+        try:
+            return self.ir.Module.parse(text, self.context)
+        except self.ir.MLIRError as error:
+            raise CompileError(f"not a valid MLIR module: {error}") from None
+
+    def optimize(self, module: Any) -> None:
+        """Verify a module and run the target-independent passes on it."""
+        pipeline = "builtin.module(canonicalize,cse,loop-invariant-code-motion)"
+        try:
+            module.operation.verify()
+            self._passmanager.PassManager.parse(pipeline, self.context).run(module.operation)
+        except self.ir.MLIRError as error:
+            raise CompileError(f"the traced program is not valid MLIR: {error}") from None
+
+
+def mlir() -> Mlir:
+    """The calling thread's context. The bindings load on first use."""
+    if not hasattr(_local, "mlir"):
+        _local.mlir = Mlir()
+    return _local.mlir
+
+
+def module_text(module: Any) -> str:
+    """A module as text that parses again, source locations included."""
+    return module.operation.get_asm(enable_debug_info=True, use_local_scope=True)

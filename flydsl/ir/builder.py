@@ -1,0 +1,236 @@
+"""Building MLIR while Python runs: the trace in progress, its functions, and their nested scopes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from ..errors import CompileError
+from .bindings import mlir
+from .source import Site, user_site
+from .target import GPUTarget
+from .types import REGISTER, Syntax, attribute_text
+
+_current: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+class Value:
+    """An SSA value, with the text of its type and the scope outside which it means nothing."""
+
+    __slots__ = ("handle", "scope", "type")
+
+    def __init__(self, handle: Any, type: str, scope: Scope) -> None:
+        self.handle, self.type, self.scope = handle, type, scope
+
+
+class Scope:
+    """A block under construction. It joins its operation afterwards, once the result types are known."""
+
+    def __init__(self, function: Function, what: str) -> None:
+        self.function, self.what, self.site, self.open = function, what, user_site(), True
+        trace = function.trace
+        self._holder = trace.mlir.ir.Operation.create("fly.scope", regions=1, loc=trace.location(), ip=False)
+        self.block = self._holder.regions[0].blocks.append()
+        self.cursor = trace.mlir.ir.InsertionPoint(self.block)
+        trace.holders.append(self._holder)
+
+    def argument(self, type: str) -> Value:
+        trace = self.function.trace
+        return Value(self.block.add_argument(trace.mlir.type(type), trace.location()), type, self)
+
+
+class Function:
+    """A host function or a kernel being traced."""
+
+    def __init__(self, trace: Trace, name: str, is_kernel: bool) -> None:
+        self.trace, self.name, self.is_kernel = trace, name, is_kernel
+        self.body = self.scope = Scope(self, f"{'kernel' if is_kernel else 'jit function'} {name}")
+        self.attributes: dict[str, Any] = {}
+        self.state: dict[Any, Any] = {}  # what the language remembers per function, under keys of its own
+        self._parameters: list[str] = []
+        self._constants: dict[tuple[str, str], Value] = {}
+        self._late: list[tuple[Scope, Any, Callable[[], None]]] = []
+        self._prologue = self._marker()
+
+    def parameter(self, type: str) -> Value:
+        self._parameters.append(type)
+        return self.body.argument(type)
+
+    def op(
+        self,
+        name: str,
+        operands: Sequence[Value] = (),
+        results: Sequence[str] = (),
+        attributes: Mapping[str, Any] | None = None,
+        regions: Sequence[Scope] = (),
+    ) -> list[Value]:
+        """Append an operation to the current scope."""
+        for operand in operands:
+            if not operand.scope.open or operand.scope.function is not self:
+                raise self._stray(operand)
+        created = self._create(name, operands, results, attributes, regions, self.scope.cursor)
+        return [Value(handle, type, self.scope) for handle, type in zip(created.results, results, strict=True)]
+
+    def constant(self, literal: str, type: str) -> Value:
+        if (literal, type) not in self._constants:
+            with self._before(self.body, self._prologue):
+                value = Syntax(f"{literal} : {type}")
+                (self._constants[literal, type],) = self.op("arith.constant", (), [type], {"value": value})
+        return self._constants[literal, type]
+
+    def registers(self, nbytes: int) -> Value:
+        """Per-thread storage that lasts for the whole function."""
+        count = self.constant(str(nbytes), "i32")
+        with self._before(self.body, self._prologue):
+            return self.op("llvm.alloca", [count], [REGISTER], {"elem_type": Syntax("i8"), "alignment": 16})[0]
+
+    def later(self, emit: Callable[[], None]) -> None:
+        """Have ``emit`` add operations at this point, once the whole function is known."""
+        self._late.append((self.scope, self._marker(), emit))
+
+    def amend(self, value: Value, name: str, attribute: Any) -> None:
+        """Set an attribute of the operation that produced ``value``."""
+        value.handle.owner.attributes[name] = self.trace.mlir.attribute(attribute_text(attribute))
+
+    def enter(self, scope: Scope) -> Scope:
+        """Continue in ``scope``, and return the scope to go back to."""
+        outer, self.scope, scope.open = self.scope, scope, True
+        return outer
+
+    def leave(self, scope: Scope, outer: Scope) -> None:
+        if self.scope is not scope:
+            raise CompileError(
+                f"an exception was raised inside the {self.scope.what} at {self.scope.site} and caught outside it; "
+                "exceptions happen while tracing, so they cannot depend on a run-time condition"
+            )
+        self.scope, scope.open = outer, False
+
+    def _finish(self) -> None:
+        for scope, marker, emit in self._late:
+            with self._before(scope, marker):
+                emit()
+            marker.erase()
+        self._prologue.erase()
+        self.op("func.return")
+        self.leave(self.body, self.body)
+        signature = Syntax(f"({', '.join(self._parameters)}) -> ()")
+        attributes = {"sym_name": self.name, "function_type": signature, "fly.kernel": self.is_kernel}
+        cursor = self.trace.mlir.ir.InsertionPoint(self.trace.module.body)
+        self._create("func.func", (), (), attributes | self.attributes, [self.body], cursor)
+
+    def _create(
+        self,
+        name: str,
+        operands: Sequence[Value],
+        results: Sequence[str],
+        attributes: Mapping[str, Any] | None,
+        regions: Sequence[Scope],
+        cursor: Any,
+    ) -> Any:
+        api = self.trace.mlir
+        created = api.ir.Operation.create(
+            name,
+            [api.type(type) for type in results],
+            [operand.handle for operand in operands],
+            {key: api.attribute(attribute_text(value)) for key, value in attributes.items()} if attributes else None,
+            regions=len(regions),
+            loc=self.trace.location(),
+            ip=cursor,
+        )
+        for index, scope in enumerate(regions):
+            scope.block.append_to(created.regions[index])
+        return created
+
+    def _marker(self) -> Any:
+        return self._create("fly.marker", (), (), None, (), self.scope.cursor)
+
+    @contextlib.contextmanager
+    def _before(self, scope: Scope, marker: Any) -> Iterator[None]:
+        saved = self.scope, scope.cursor, scope.open
+        self.scope, scope.cursor, scope.open = scope, self.trace.mlir.ir.InsertionPoint(marker), True
+        try:
+            yield
+        finally:
+            self.scope, scope.cursor, scope.open = saved
+
+    def _stray(self, value: Value) -> CompileError:
+        scope = value.scope
+        if scope.function is not self:
+            return CompileError(
+                f"a traced value of the {scope.function.body.what} is used in the {self.body.what}; "
+                "pass it as an argument"
+            )
+        return CompileError(
+            f"a traced value has leaked from the {scope.what} at {scope.site}; "
+            "to use it afterwards, assign it to a local variable that is bound on every path"
+        )
+
+
+class Trace:
+    """One module in the making: a host function and the kernels that it launches."""
+
+    def __init__(self, target: GPUTarget, hints: Mapping[str, Any]) -> None:
+        self.target, self.hints, self.mlir = target, hints, mlir()
+        self.module = self.mlir.ir.Module.create(self.mlir.location("<module>", 0))
+        self.functions: list[Function] = []
+        self.holders: list[Any] = []
+        self._names: set[str] = set()
+        self._pinned: Site | None = None
+
+    def location(self) -> Any:
+        return self.mlir.location(*(self._pinned or user_site()))
+
+    @contextlib.contextmanager
+    def function(self, name: str, is_kernel: bool, site: Site) -> Iterator[Function]:
+        """Trace a function defined at ``site``. Its name is made unique, and valid in every assembler."""
+        name = stem = "".join(c if c.isascii() and c.isalnum() else "_" for c in name)
+        while name in self._names:
+            name = f"{stem}_{len(self._names)}{name[len(stem) :]}"
+        self._names.add(name)
+        token = _current.set(self)
+        try:
+            with self.at(site):
+                self.functions.append(function := Function(self, name, is_kernel))
+            try:
+                yield function
+                with self.at(site):
+                    function._finish()
+            finally:
+                self.functions.pop()
+        finally:
+            _current.reset(token)
+
+    @contextlib.contextmanager
+    def at(self, site: Site) -> Iterator[None]:
+        """Attribute operations to ``site``, so that the module does not depend on who asked for it."""
+        saved, self._pinned = self._pinned, site
+        try:
+            yield
+        finally:
+            self._pinned = saved
+
+
+def tracing() -> bool:
+    return _current.get() is not None
+
+
+def current() -> Function:
+    """The function being traced."""
+    trace = _current.get()
+    if trace is None:
+        raise RuntimeError("this needs a trace: use it inside a @flyc.kernel or @flyc.jit function")
+    return trace.functions[-1]
+
+
+def current_kernel(what: str) -> Function:
+    function = current()
+    if not function.is_kernel:
+        raise CompileError(f"{what} exists only inside a @flyc.kernel, but {function.name} runs on the host")
+    return function
+
+
+def op(name: str, operands: Sequence[Value], result: str, **attributes: Any) -> Value:
+    """Append an operation that has one result."""
+    return current().op(name, operands, [result], attributes)[0]

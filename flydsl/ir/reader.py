@@ -1,0 +1,71 @@
+"""Reading a module back, for the emitter."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from .bindings import mlir
+from .source import Site
+from .types import Syntax, unquote
+
+_FILE_LINE = re.compile(r'("(?:[^"\\]|\\.)*"):(\d+):\d+')
+
+
+class Op:
+    """An operation. Its operands and results are opaque keys, equal when they are the same SSA value."""
+
+    __slots__ = ("_op", "name", "operands", "results")
+
+    def __init__(self, view: Any) -> None:
+        self._op = op = view.operation
+        self.name: str = op.name
+        self.operands: list[Hashable] = list(op.operands)
+        self.results: list[Hashable] = list(op.results)
+
+    @property
+    def regions(self) -> list[Block | None]:
+        return [Block(region.blocks[0]) if len(region.blocks) else None for region in self._op.regions]
+
+    @property
+    def site(self) -> Site:
+        found = _FILE_LINE.search(str(self._op.location))
+        return Site(unquote(found[1]), int(found[2])) if found else Site("<unknown>", 0)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """An attribute as a Python value, or as its text if it is no bool, int, string or array."""
+        attributes = self._op.attributes
+        return _decode(attributes[name]) if name in attributes else default
+
+    def text(self, name: str) -> str:
+        attributes = self._op.attributes
+        return str(attributes[name]) if name in attributes else ""
+
+
+class Block:
+    def __init__(self, block: Any) -> None:
+        self._block = block
+        self.arguments: list[Hashable] = list(block.arguments)
+
+    def __iter__(self) -> Iterator[Op]:
+        return map(Op, self._block.operations)
+
+
+def functions(module: Any) -> list[Op]:
+    return list(Block(module.body))
+
+
+def type_of(value: Any) -> str:
+    return str(value.type)
+
+
+def _decode(attribute: Any) -> Any:
+    ir = mlir().ir
+    if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.StringAttr):
+        return attribute.value
+    if isinstance(attribute, ir.ArrayAttr):
+        return tuple(map(_decode, attribute))
+    if isinstance(attribute, ir.DenseI64ArrayAttr | ir.DenseI32ArrayAttr):
+        return tuple(attribute)
+    return Syntax(attribute)

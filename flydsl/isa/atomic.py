@@ -1,0 +1,126 @@
+"""Atomic accesses and fences. Orderings and scopes go by LLVM's names."""
+
+from dataclasses import dataclass
+
+from ..errors import CompileError
+from ..ir.llvm import Val, bits_of, is_float
+from ..ir.target import GPUTarget
+from .instruction import Instruction, Machine, Ptx, register
+
+_PTX_SCOPES = {
+    "": "sys",
+    "agent": "gpu",
+    "cluster": "cluster",
+    "workgroup": "cta",
+    "wavefront": "cta",
+    "singlethread": "cta",
+}
+_PTX_OPERATIONS = {
+    "xchg": "exch.b", "cas": "cas.b", "add": "add.u", "fadd": "add.f", "and": "and.b", "or": "or.b", "xor": "xor.b",
+    "max": "max.s", "min": "min.s", "umax": "max.u", "umin": "min.u", "uinc_wrap": "inc.u", "udec_wrap": "dec.u",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class _Ordered(Instruction):
+    ordering: str  # "relaxed", "acquire", "release", "acq_rel" or "seq_cst"
+    scope: str
+
+    @property
+    def _scope(self) -> str | None:
+        return _PTX_SCOPES.get(self.scope.removesuffix("one-as").removesuffix("-"))
+
+    def check(self, target: GPUTarget) -> None:
+        if self._scope is None:
+            raise ValueError(f"a sync scope is one of fx.SyncScope's members, got {self.scope!r}")
+        if self._scope == "cluster" and target.sm < 90:
+            raise CompileError(f"the cluster scope needs sm_90 or later, but the target is {target.arch}")
+
+    def _qualifiers(self, address: Val) -> str:
+        space = {"ptr addrspace(1)": ".global", "ptr addrspace(3)": ".shared"}.get(address.type, "")
+        return f"{self.ordering}.{self._scope}{space}"
+
+
+def _checked(m: Machine, address: Val, bits: int) -> Val:
+    return m.memory(address, bits // 8, bits // 8)
+
+
+@register
+@dataclass(frozen=True)
+class Atomic(_Ordered):
+    """Operands: an address and a value, or for ``cas`` the expected value and the new one."""
+
+    name = "atomic"
+    operation: str
+    type: str
+    returns: bool  # the old value
+
+    def results(self) -> list[str]:
+        return [self.type] * self.returns
+
+    def ptx(self, code: Ptx, address: Val, *values: Val) -> list[Val]:
+        type = values[0].type
+        operation = f"{_PTX_OPERATIONS[self.operation]}{bits_of(type)}"
+        if is_float(type) and bits_of(type) == 16:
+            operation, values = f"add.noftz.{self.type}", (values[0].bitcast("i16"),)
+        suffix = f"{self._qualifiers(address)}.{operation}"
+        if not self.returns:
+            return code.asm(f"red.{suffix} [$0], $1;", address, *values)
+        text = f"atom.{suffix} $0, [$1], $2{', $3' * (self.operation == 'cas')};"
+        return [old.bitcast(type) for old in code.asm(text, address, *values, results=[values[0].type])]
+
+    def model(self, m: Machine, address: Val, *values: Val) -> list[Val]:
+        type = values[0].type
+        place = _checked(m, address, bits_of(type))
+        if self.operation == "cas":
+            pair = m.emit(f"{{{type}, i1}}", f"cmpxchg {place}, {values[0]}, {values[1]} seq_cst seq_cst")
+            old = m.emit(type, f"extractvalue {pair}, 0")
+        else:
+            old = m.emit(type, f"atomicrmw {self.operation} {place}, {values[0]} seq_cst")
+        if self.returns:
+            m.poll(place, old)
+        return [old] * self.returns
+
+
+@register
+@dataclass(frozen=True)
+class AtomicLoad(_Ordered):
+    name = "atomic_load"
+    bits: int
+
+    def results(self) -> list[str]:
+        return [f"i{self.bits}"]
+
+    def ptx(self, code: Ptx, address: Val) -> list[Val]:
+        return code.asm(f"ld.{self._qualifiers(address)}.b{self.bits} $0, [$1];", address, results=self.results())
+
+    def model(self, m: Machine, address: Val) -> Val:
+        place = _checked(m, address, self.bits)
+        value = m.emit(f"i{self.bits}", f"load atomic i{self.bits}, {place} seq_cst, align {self.bits // 8}")
+        m.poll(place, value)
+        return value
+
+
+@register
+@dataclass(frozen=True)
+class AtomicStore(_Ordered):
+    name = "atomic_store"
+
+    def ptx(self, code: Ptx, address: Val, value: Val) -> None:
+        code.asm(f"st.{self._qualifiers(address)}.b{bits_of(value.type)} [$0], $1;", address, value)
+
+    def model(self, m: Machine, address: Val, value: Val) -> None:
+        bits = bits_of(value.type)
+        m.do(f"store atomic {value}, {_checked(m, address, bits)} seq_cst, align {bits // 8}")
+
+
+@register
+@dataclass(frozen=True)
+class Fence(_Ordered):
+    name = "fence"
+
+    def ptx(self, code: Ptx) -> None:
+        code.asm(f"fence.{'sc' if self.ordering == 'seq_cst' else 'acq_rel'}.{self._scope};")
+
+    def model(self, m: Machine) -> None:
+        m.do("fence seq_cst")

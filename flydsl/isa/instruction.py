@@ -1,0 +1,168 @@
+"""What an instruction is, and what it may ask of a back end."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeVar
+
+from ..errors import CompileError
+from ..ir import builder
+from ..ir.llvm import Code, Operand, Val
+from ..ir.target import GPUTarget
+
+WARP = 32
+REGISTRY: dict[str, type[Instruction]] = {}
+Results = Sequence[Val] | Val | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Instruction:
+    """One hardware instruction: the operation ``fly.<name>``, whose attributes are the dataclass's fields.
+
+    A subclass defines ``ptx(code, *operands)``, its lowering, and ``model(machine, *operands)``, its meaning on the
+    CPU. Models follow the vendor's formulas and never an atom's layouts, so that a wrong layout cannot cancel out.
+    """
+
+    name: ClassVar[str]
+    since: ClassVar[int] = 80  # the first compute capability that has it
+    only: ClassVar[str | None] = None  # the one architecture that has it, if so
+    ptx: ClassVar[Callable[..., Results]]
+    model: ClassVar[Callable[..., Results]]
+
+    def results(self) -> Sequence[str]:
+        """The MLIR types of the results."""
+        return ()
+
+    def check(self, target: GPUTarget) -> None:
+        if target.sm < self.since or self.only not in (None, target.arch):
+            needs = self.only or f"sm_{self.since} or later"
+            raise CompileError(f"the instruction {self.name} needs {needs}, but the target is {target.arch}")
+
+    def __call__(self, *operands: builder.Value) -> list[builder.Value]:
+        """Trace the instruction."""
+        function = builder.current_kernel(f"the instruction {self.name}")
+        self.check(function.trace.target)
+        return function.op(f"fly.{self.name}", operands, self.results(), vars(self))
+
+
+_Class = TypeVar("_Class", bound=type[Instruction])
+
+
+def register(cls: _Class) -> _Class:
+    REGISTRY[f"fly.{cls.name}"] = cls
+    return cls
+
+
+class Ptx(Code, ABC):
+    """A kernel being written for an NVIDIA GPU."""
+
+    @abstractmethod
+    def asm(
+        self, text: str, *operands: Val, results: Sequence[str] = (), tied: Sequence[Val] = (), pure: bool = False
+    ) -> list[Val]:
+        """Inline PTX. ``$0``, ``$1``, ... name the ``tied`` (read and written) values, the results, then the operands.
+
+        Shared pointers are passed as 32-bit addresses. Returns the tied values, then the results.
+        """
+
+
+def registers(first: int, count: int) -> str:
+    """The PTX vector operand ``{$first, ...}``."""
+    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
+class Queue(enum.IntEnum):
+    """The kinds of asynchronous work that a thread commits in groups and waits for."""
+
+    CP_ASYNC = 0
+    BULK = 1
+    WGMMA = 2
+
+
+class Lanes(ABC):
+    """The operands and results of all lanes of a warp, as the model of a warp-wide instruction sees them."""
+
+    @abstractmethod
+    def operand(self, lane: Operand, index: int) -> Val: ...
+
+    @abstractmethod
+    def give(self, lane: Operand, index: Operand, word: Val) -> None:
+        """Set one 32-bit result of a lane."""
+
+    @abstractmethod
+    def is_live(self, lane: Operand) -> Val:
+        """Whether the lane exists and has not left the kernel."""
+
+
+class Machine(Code, ABC):
+    """One GPU thread on the CPU back end.
+
+    Bodies passed to these methods are bound methods of an instruction. Each is compiled once per module, into a
+    function of its own, and is given a machine for that function.
+    """
+
+    @abstractmethod
+    def index(self, name: str) -> Val:
+        """The thread's ``"lane"`` or ``"linear"`` index, or its block's ``"rank"`` in the cluster, as an i64."""
+
+    @abstractmethod
+    def require(self, condition: Val, message: str, *details: Operand) -> None:
+        """Stop the launch with a ``KernelError`` unless the condition holds. Up to three details fill ``{}``."""
+
+    @abstractmethod
+    def shared(self, address: Val, size: Operand, align: Operand) -> Val:
+        """Check an access to shared memory, and return where it is on the host."""
+
+    @abstractmethod
+    def memory(self, address: Val, size: Operand, align: Operand) -> Val:
+        """The same for a pointer into any address space."""
+
+    @abstractmethod
+    def in_block(self, address: Val, rank: Val) -> Val:
+        """The address of the same shared memory in another block of the cluster."""
+
+    @abstractmethod
+    def compute(self, body: Callable[..., Val | None], result: str, *values: Val) -> Val:
+        """Run ``body(machine, *values)`` now, for a result of that type or ``"void"``. It cannot wait."""
+
+    @abstractmethod
+    def wait(self, byte: Val, seen: Val, what: str) -> None:
+        """Suspend the thread for as long as the byte at a host address equals ``seen``."""
+
+    @abstractmethod
+    def poll(self, address: Val, value: Val) -> None:
+        """Let other threads run, after reading ``value`` from a place that they may change."""
+
+    @abstractmethod
+    def barrier(self, number: Val, count: Val, wait: bool) -> None:
+        """Arrive at one of the block's numbered barriers, which expects ``count`` threads."""
+
+    @abstractmethod
+    def cluster_barrier(self) -> None: ...
+
+    @abstractmethod
+    def collective(
+        self, body: Callable[[Any, Lanes], None], operands: Sequence[Val], results: int = 0, queue: Queue | None = None
+    ) -> list[Val]:
+        """Meet the warp's other lanes and run ``body`` once for them all; each gets ``results`` i32 words.
+
+        With a queue, ``body`` is deferred on the first lane's instead.
+        """
+
+    @abstractmethod
+    def defer(self, queue: Queue, body: Callable[..., None], *values: Val) -> None:
+        """Run ``body(machine, *values)`` when this thread waits for the group that it will be committed in."""
+
+    @abstractmethod
+    def commit(self, queue: Queue) -> None: ...
+
+    @abstractmethod
+    def drain(self, queue: Queue, keep: int) -> None:
+        """Complete all committed groups but the last ``keep``."""
+
+    @abstractmethod
+    def transfer(self, wakes: Val, body: Callable[..., None], *values: Val) -> None:
+        """Run ``body(machine, *values)`` once no thread can go on and one waits for the byte at ``wakes``."""

@@ -1,0 +1,61 @@
+"""Barriers, fences, and the instructions that only steer the hardware."""
+
+from dataclasses import dataclass
+
+from ..ir.llvm import Val
+from .instruction import WARP, Instruction, Machine, Ptx, register
+
+
+@register
+@dataclass(frozen=True)
+class NamedBarrier(Instruction):
+    """Operands: the barrier's number, and how many threads take part."""
+
+    name = "named_barrier"
+    wait: bool
+
+    def ptx(self, code: Ptx, number: Val, count: Val) -> None:
+        code.asm(f"bar.{'sync' if self.wait else 'arrive'} $0, $1;", number, count)
+
+    def model(self, m: Machine, number: Val, count: Val) -> None:
+        m.require((number >= 0) & (number < 16), "a block has barriers 0 to 15, not {}", number)
+        m.require((count > 0) & (count % WARP).eq(0), "a barrier counts whole warps, not {} threads", count)
+        m.barrier(number, count, self.wait)
+
+
+@dataclass(frozen=True)
+class _Hint(Instruction):
+    """An instruction with no effect on a machine whose memory is coherent and whose launches run one by one."""
+
+    def model(self, m: Machine, *operands: Val) -> None:
+        pass
+
+
+@register
+@dataclass(frozen=True)
+class FenceProxyAsync(_Hint):
+    name, since = "fence_proxy_async", 90
+
+    def ptx(self, code: Ptx) -> None:
+        code.asm("fence.proxy.async.shared::cta;")
+
+
+@register
+@dataclass(frozen=True)
+class SetMaxRegisters(_Hint):
+    name, only = "setmaxnreg", "sm_90a"
+    increase: bool
+    count: int
+
+    def ptx(self, code: Ptx) -> None:
+        code.asm(f"setmaxnreg.{'inc' if self.increase else 'dec'}.sync.aligned.u32 {self.count};")
+
+
+@register
+@dataclass(frozen=True)
+class GridDependency(_Hint):
+    name, since = "griddepcontrol", 90
+    action: str  # "wait" or "launch_dependents"
+
+    def ptx(self, code: Ptx) -> None:
+        code.asm(f"griddepcontrol.{self.action};")

@@ -1,0 +1,153 @@
+"""The tensor memory accelerator: asynchronous copies of whole boxes between global and shared memory."""
+
+import ctypes
+from dataclasses import dataclass
+
+from ..ir.llvm import Operand, Record, Val
+from . import mbarrier
+from .instruction import Instruction, Machine, Ptx, Queue, register, registers
+
+MAX_RANK = 5
+
+
+class TensorMap(ctypes.Structure):
+    """What the CPU back end keeps in a tensor map's 128 bytes. Dimension 0 is the contiguous one."""
+
+    _fields_ = (
+        ("base", ctypes.c_void_p),
+        ("element_bytes", ctypes.c_int64),
+        ("swizzle_bytes", ctypes.c_int64),  # 16 for none
+        ("box_bytes", ctypes.c_int64),
+        ("extents", ctypes.c_int64 * MAX_RANK),
+        ("strides", ctypes.c_int64 * (MAX_RANK - 1)),  # of dimensions 1 and up, in bytes
+        ("box", ctypes.c_int32 * MAX_RANK),
+    )
+
+
+def swizzled(address: Val, width: Operand) -> Val:
+    """A shared address under the swizzle of rows ``width`` bytes wide: bits 7 and up flip bits 4 and up."""
+    return address ^ (address >> 3 & width - 16)
+
+
+def _move_box(m: Machine, tensor: Record, address: Val, origin: tuple[Val, ...], store: bool) -> None:
+    """Copy a box in pieces of 16 bytes. What lies outside the tensor is read as zero, and never written."""
+    size, box = tensor.element_bytes, [tensor.box[d].to("i64") for d in range(len(origin))]
+    start = [coordinate.to("i64", signed=True) for coordinate in origin]
+    with m.loop(tensor.box_bytes // 16) as piece:
+        position = 16 * piece // size
+        first = start[0] + position % box[0]
+        inside, offset = first >= 0, first * size
+        for d in range(1, len(origin)):
+            position //= box[d - 1]
+            coordinate = start[d] + position % box[d]
+            inside &= (coordinate >= 0) & (coordinate < tensor.extents[d])
+            offset += coordinate * tensor.strides[d - 1]
+        count = m.intrinsic("smin", (tensor.extents[0] - first) * size, m.const("i64", 16))
+        local = m.shared(swizzled(address + 16 * piece, tensor.swizzle_bytes), 16, 16)
+        if not store:
+            m.fill(local, 0, 16)
+        with m.when(inside & (count > 0)):
+            remote = m.memory(tensor.base + offset, count, 16)
+            m.move(*((remote, local) if store else (local, remote)), count)
+
+
+@register
+@dataclass(frozen=True)
+class TmaLoad(Instruction):
+    """Operands: destination, tensor map, mbarrier, a mask of the blocks that receive it, and the box's origin."""
+
+    name, since = "tma_load", 90
+    rank: int
+    multicast: bool
+    evict_first: bool
+
+    def ptx(self, code: Ptx, destination: Val, tensor: Val, barrier: Val, mask: Val, *origin: Val) -> None:
+        text = f"cp.async.bulk.tensor.{self.rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        text += ".multicast::cluster" * self.multicast + ".L2::cache_hint" * self.evict_first
+        text += f" [$0], [$1, {registers(4, self.rank)}], [$2]" + ", $3" * self.multicast
+        if self.evict_first:
+            text = f"{{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy; {text}, policy; }}"
+        code.asm(text + ";" * (not self.evict_first), destination, tensor, barrier, mask.to("i16"), *origin)
+
+    def model(self, m: Machine, *operands: Val) -> None:
+        m.compute(self._issue, "void", *operands)
+
+    def _issue(self, m: Machine, destination: Val, tensor: Val, barrier: Val, mask: Val, *origin: Val) -> None:
+        def send(destination: Val, barrier: Val) -> None:
+            size = Record(TensorMap, tensor).box_bytes
+            m.fill(m.shared(destination, size, 128), 0xFF, size)  # undefined until the barrier says otherwise
+            signal = mbarrier.locate(m, barrier)
+            m.transfer(signal, self._complete, destination.to("i64"), tensor, signal, *origin)
+
+        if not self.multicast:
+            return send(destination, barrier)
+        with m.loop(16) as rank, m.when((mask.to("i64") >> rank & 1).ne(0)):
+            send(m.in_block(destination, rank), m.in_block(barrier, rank))
+
+    def _complete(self, m: Machine, destination: Val, tensor: Val, signal: Val, *origin: Val) -> None:
+        record = Record(TensorMap, tensor)
+        _move_box(m, record, destination, origin, store=False)
+        mbarrier.update(m, signal, 0, 0 - record.box_bytes)
+
+
+@register
+@dataclass(frozen=True)
+class TmaStore(Instruction):
+    """Operands: source, tensor map, and the box's origin."""
+
+    name, since = "tma_store", 90
+    rank: int
+
+    def ptx(self, code: Ptx, source: Val, tensor: Val, *origin: Val) -> None:
+        text = f"cp.async.bulk.tensor.{self.rank}d.global.shared::cta.bulk_group [$1, {registers(2, self.rank)}], [$0];"
+        code.asm(text, source, tensor, *origin)
+
+    def model(self, m: Machine, source: Val, tensor: Val, *origin: Val) -> None:
+        m.shared(source, Record(TensorMap, tensor).box_bytes, 128)
+        for coordinate in origin:
+            m.require(coordinate >= 0, "a TMA store cannot start at the negative coordinate {}", coordinate)
+        m.defer(Queue.BULK, self._complete, source.to("i64"), tensor, *origin)
+
+    def _complete(self, m: Machine, source: Val, tensor: Val, *origin: Val) -> None:
+        _move_box(m, Record(TensorMap, tensor), source, origin, store=True)
+
+
+@register
+@dataclass(frozen=True)
+class TmaPrefetch(Instruction):
+    """Bring a box into L2, or with no origin the tensor map itself into its cache."""
+
+    name, since = "tma_prefetch", 90
+
+    def ptx(self, code: Ptx, tensor: Val, *origin: Val) -> None:
+        box = f"cp.async.bulk.prefetch.tensor.{len(origin)}d.L2.global [$0, {registers(1, len(origin))}];"
+        code.asm(box if origin else "prefetch.tensormap [$0];", tensor, *origin)
+
+    def model(self, m: Machine, *operands: Val) -> None:
+        pass
+
+
+@register
+@dataclass(frozen=True)
+class BulkCommit(Instruction):
+    name, since = "bulk_commit", 90
+
+    def ptx(self, code: Ptx) -> None:
+        code.asm("cp.async.bulk.commit_group;")
+
+    def model(self, m: Machine) -> None:
+        m.commit(Queue.BULK)
+
+
+@register
+@dataclass(frozen=True)
+class BulkWait(Instruction):
+    name, since = "bulk_wait", 90
+    pending: int
+    read: bool  # wait only until the source has been read
+
+    def ptx(self, code: Ptx) -> None:
+        code.asm(f"cp.async.bulk.wait_group{'.read' * self.read} {self.pending};")
+
+    def model(self, m: Machine) -> None:
+        m.drain(Queue.BULK, self.pending)

@@ -1,0 +1,153 @@
+"""The CPU's driver: what the host code calls in place of CUDA's."""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import math
+import mmap
+import os
+import threading
+from collections.abc import Callable, Sequence
+from ctypes import POINTER, c_int32, c_int64, c_void_p
+from typing import Any
+
+from ...errors import KernelError, LaunchError
+from ...ir.target import SHARED_ALIGNMENT
+from ...isa.tma import TensorMap
+from .. import host, toolchain
+from ..backend import Binary, Span
+from . import scheduler
+from .state import THREAD_QUEUE_BYTES, TRANSFER_QUEUE_BYTES, Block, Group, Launch, Thread
+
+_call = threading.local()  # the spans of the call in progress, and the exception that ended it
+
+
+class CpuProgram:
+    def __init__(self, binary: Binary) -> None:
+        self._library = (
+            toolchain.load_object(binary.device, binary.kernels, scheduler.library()[1]) if binary.kernels else {}
+        )
+        driver = host.Driver(launch=ctypes.cast(_launch, c_void_p), encode=ctypes.cast(_encode, c_void_p))
+        self._host = host.HostProgram(binary.host, driver, [self._library[name] for name in binary.kernels], str)
+
+    def __call__(self, arguments: bytes, spans: Sequence[Span] | None) -> None:
+        _call.spans, _call.error = spans, None
+        try:
+            self._host(arguments)
+        except LaunchError as refusal:
+            raise (_call.error or refusal) from None
+
+
+def _entry_point(*parameters: Any) -> Callable[[Callable[..., None]], Any]:
+    """A driver function. No exception can cross the host code, so it waits in ``_call``."""
+
+    def wrap(function: Callable[..., None]) -> Any:
+        def guarded(*arguments: Any) -> int:
+            try:
+                function(*arguments)
+            except BaseException as error:
+                _call.error = error
+                return -1
+            return 0
+
+        return ctypes.CFUNCTYPE(c_int32, *parameters)(guarded)
+
+    return wrap
+
+
+@_entry_point(
+    POINTER(TensorMap), c_int32, c_int32, c_void_p, *[POINTER(c_int64)] * 2, *[POINTER(c_int32)] * 2, *[c_int32] * 4
+)
+def _encode(
+    out: Any, type: int, rank: int, base: int, extents: Any, strides: Any, box: Any, _: Any, *modes: int
+) -> None:
+    tensor = out.contents
+    (tensor.element_bytes,) = (size for size, code in host.TENSOR_MAP_TYPES.items() if code == type)
+    (tensor.swizzle_bytes,) = (size for size, code in host.TENSOR_MAP_SWIZZLES.items() if code == modes[1])
+    tensor.base, tensor.box_bytes = base, tensor.element_bytes * math.prod(box[:rank])
+    tensor.extents[:rank], tensor.strides[: rank - 1], tensor.box[:rank] = (
+        extents[:rank],
+        strides[: rank - 1],
+        box[:rank],
+    )
+
+
+@_entry_point(POINTER(host.LaunchConfig), c_void_p, c_void_p, c_void_p)
+def _launch(pointer: Any, kernel: int, parameters: int, _: Any) -> None:
+    config = pointer.contents
+    attributes = (host.LaunchAttribute * config.attribute_count).from_address(config.attributes)
+    cluster = next((each.value[:3] for each in attributes if each.id == host.CLUSTER_DIMENSION), [1, 1, 1])
+    bounds = [bound for span in _merged(_call.spans or ()) for bound in span]
+    spans = (c_int64 * len(bounds))(*bounds)
+    launch = Launch(tuple(config.grid), tuple(config.block), tuple(cluster), kernel=kernel, parameters=parameters)
+    launch.block_threads, launch.cluster_blocks = math.prod(config.block), math.prod(cluster)
+    launch.groups = math.prod(config.grid) // launch.cluster_blocks
+    launch.shared_bytes = config.shared_bytes
+    launch.shared_stride = -(-config.shared_bytes // SHARED_ALIGNMENT) * SHARED_ALIGNMENT
+    launch.spans, launch.span_count = ctypes.addressof(spans), -1 if _call.spans is None else len(bounds) // 2
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    launch.busy_workers = min(cores, launch.groups)
+    workers = [_Worker(launch) for _ in range(launch.busy_workers)]
+    try:
+        for worker in workers:
+            worker.start()
+        for worker in workers:
+            worker.finished.wait()
+    except BaseException:  # an interrupt: the workers stop at their next round, and use this call's memory until then
+        launch.stopped = 1
+        for worker in workers:
+            if worker.ident:
+                worker.finished.wait()
+        raise
+    for worker in sorted((w for w in workers if w.group.culprit), key=lambda w: w.group.blocks[0].index[::-1]):
+        raise worker.error()
+
+
+def _merged(spans: Sequence[Span]) -> list[Span]:
+    """Arguments that overlap count as one."""
+    merged: list[Span] = []
+    for start, end in sorted(spans):
+        if merged and start < merged[-1][1]:
+            start, end = merged[-1][0], max(end, merged.pop()[1])
+        merged.append((start, end))
+    return merged
+
+
+class _Worker(threading.Thread):
+    """A core, with the memory for one group of blocks. Pages that are never touched cost nothing."""
+
+    def __init__(self, launch: Launch) -> None:
+        super().__init__(daemon=True)
+        self._launch, self._memory, self.finished = launch, [], threading.Event()  # type: ignore[var-annotated]
+        count = launch.block_threads * launch.cluster_blocks
+        self.group = group = Group.from_address(self._allocate(ctypes.sizeof(Group)))
+        group.threads = self._allocate(count * ctypes.sizeof(Thread))
+        group.queues = self._allocate(count * THREAD_QUEUE_BYTES)
+        group.shared = self._allocate(launch.cluster_blocks * launch.shared_stride)
+        group.transfers.entries, group.transfers.capacity = self._allocate(TRANSFER_QUEUE_BYTES), TRANSFER_QUEUE_BYTES
+        self._threads = (Thread * count).from_address(group.threads)
+
+    def _allocate(self, nbytes: int) -> int:
+        self._memory.append(mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE))
+        return ctypes.addressof(ctypes.c_byte.from_buffer(self._memory[-1]))
+
+    def run(self) -> None:
+        work = ctypes.CFUNCTYPE(None, c_void_p, c_void_p)(scheduler.library()[1][scheduler.work.symbol])
+        work(ctypes.addressof(self._launch), ctypes.addressof(self.group))
+        self.finished.set()
+
+    def error(self) -> KernelError:
+        culprit = Thread.from_address(self.group.culprit)
+        site, thread, block = _text(culprit.site), tuple(culprit.index), tuple(Block.from_address(culprit.block).index)
+        problem = _text(self.group.message).format(*self.group.details)
+        message = f"{site}: {problem} (thread {thread} of block {block})"
+        if problem == scheduler.DEADLOCK:
+            waits = collections.Counter((_text(t.site), _text(t.waits_for)) for t in self._threads if not t.done)
+            message += "".join(f"\n  {n} at {at}, waiting for {what}" for (at, what), n in waits.items())
+        filename, _, line = site.rpartition(":")
+        return KernelError(message, filename, int(line or 0), block, thread)
+
+
+def _text(address: int | None) -> str:
+    return ctypes.string_at(address).decode() if address else ""

@@ -1,0 +1,239 @@
+"""Kernels as coroutines: the CPU's side of the emitter, and of the instructions' models."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ...ir import types
+from ...ir.llvm import Module, Operand, Record, Val, bits_of
+from ...ir.reader import Op
+from ...isa.instruction import WARP, Instruction, Lanes, Machine, Queue, Results
+from ..emitter import emit_function, parameter_types
+from ..lowering import Lowering, llvm_type
+from . import runtime
+from .state import RANK_SHIFT, SLOT, Thread
+
+_SHARED = llvm_type(types.SHARED)
+
+
+def emit_kernel(module: Module, kernel: Op) -> str:
+    """Define ``ptr start(thread, parameters)``, which runs a thread to its first suspension. Returns its symbol."""
+    symbol = f"kernel.{kernel.get('sym_name')}"
+    with _Thread(module, symbol, ["ptr", "ptr"], "ptr", tail="presplitcoroutine nounwind") as m:
+        null = m.const("ptr", 0)
+        token = m.call("token", "llvm.coro.id", m.const("i32", 64), null, null, null)
+        memory = runtime.frame(m, m.me, m.call("i64", "llvm.coro.size.i64"))
+        coroutine = m.call("ptr", "llvm.coro.begin", token, memory)
+        arguments = []
+        for i, type in enumerate(parameter_types(kernel)):
+            slot = (m.arguments[1] + 8 * i).load("ptr")
+            arguments.append(slot if type == types.TENSOR_MAP else slot.load(llvm_type(type)))
+        emit_function(kernel, m, arguments)
+        m.thread.site = m.string(str(kernel.site))
+        runtime.leave(m, m.me)
+        m.suspend(final=True)
+        m.place("suspended")
+        m.call("void", "llvm.coro.end", coroutine, m.const("i1", 0), Val(m, "token", "none"))
+        m.ret(coroutine)
+    return symbol
+
+
+class _Mailboxes(Lanes):
+    def __init__(self, m: _Thread, operands: Val, types: Sequence[str]) -> None:
+        self._warp, self._operands, self._types = m.state.warp, operands, types
+
+    def slot(self, lane: Operand, index: int) -> Val:
+        return self._operands + SLOT * (WARP * index + lane)
+
+    def result(self, lane: Operand, index: Operand) -> Val:
+        return self._warp.results.address + 4 * (WARP * index + lane)
+
+    def operand(self, lane: Operand, index: int) -> Val:
+        return self.slot(lane, index).load(self._types[index])
+
+    def give(self, lane: Operand, index: Operand, word: Val) -> None:
+        self.result(lane, index).store(word)
+
+    def is_live(self, lane: Operand) -> Val:
+        return (self._warp.live >> lane).to("i1")
+
+
+class _Thread(Lowering, Machine):
+    """A function that runs on behalf of the thread that is its first argument."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.me = self.arguments[0]
+        self.state = runtime.ThreadState(self.me)
+        self.thread = self.state.thread
+
+    def suspend(self, final: bool = False) -> None:
+        outcome = self.call("i8", "llvm.coro.suspend", Val(self, "token", "none"), self.const("i1", final))
+        resumed = self.label()
+        self.do(f"switch {outcome}, label %suspended [i8 0, label %{resumed}]")
+        self.start(resumed)
+        if final:
+            self.terminate("unreachable")
+
+    def _note_site(self) -> None:
+        self.thread.site = self.string(str(self.op.site))
+
+    def _function(self, key: str, parameters: Sequence[str], result: str, write: Callable[..., Val | None]) -> Val:
+        """The function ``write(machine, *arguments)``, defined on first use. Its first parameter is the thread."""
+        name = types.quote(f"{key} {' '.join(parameters)}")
+        if f"@{name}" not in self.module.globals:
+            with _Thread(self.module, name, ["ptr", *parameters], result, "internal", "noinline nounwind") as m:
+                m.ret(write(m, *m.arguments[1:]))
+        return Val(self, "ptr", f"@{name}")
+
+    # For the emitter
+
+    def check(self, condition: Val, message: str, *details: Operand) -> None:
+        with self.when(~condition):
+            self._note_site()
+            self.require(condition, message, *details)
+
+    def allocate(self, nbytes: int, align: int) -> Val:
+        address = super().allocate(nbytes, align)
+        self.fill(address, 0xFF, nbytes)
+        return address
+
+    def _access(self, address: Val, type: str, align: int) -> Val:
+        if address.type == "ptr":  # registers, whose bounds the tracer checks
+            return address
+        self._note_site()
+        return self.memory(address, (bits_of(type) + 7) // 8, align)
+
+    def load(self, address: Val, type: str, align: int) -> Val:
+        return self._access(address, type, align).load(type, align)
+
+    def store(self, address: Val, value: Val, align: int) -> None:
+        self._access(address, value.type, align).store(value, align)
+
+    def special(self, name: str, axis: str) -> Val:
+        state = self.state
+        owner, field = {
+            "thread_id": ("thread", "index"),
+            "block_id": ("block", "index"),
+            "block_dim": ("launch", "block"),
+            "grid_dim": ("launch", "grid"),
+        }[name]
+        return getattr(getattr(state, owner), field)["xyz".index(axis)].to("i32")
+
+    def block_barrier(self) -> None:
+        self._note_site()
+        self._meet(self.state.block.everyone, "a block barrier")
+
+    def shared_memory(self) -> Val:
+        return self.const(_SHARED, 0)
+
+    def instruction(self, instruction: Instruction, operands: Sequence[Val]) -> Results:
+        self._note_site()
+        self.root = None
+        return instruction.model(self, *operands)
+
+    # For the models
+
+    def index(self, name: str) -> Val:
+        return self.state.block.rank if name == "rank" else getattr(self.thread, name)
+
+    def require(self, condition: Val, message: str, *details: Operand) -> None:
+        self.state.require(condition, message, *map(self.as_detail, details))
+
+    def shared(self, address: Val, size: Operand, align: Operand) -> Val:
+        return runtime.shared_access(self, self.me, address.to("i64"), size, align)
+
+    def memory(self, address: Val, size: Operand, align: Operand) -> Val:
+        if address.type == _SHARED:
+            return self.shared(address, size, align)
+        root = self.root.to("i64") if self.root is not None else 0
+        runtime.global_access(self, self.me, root, address.to("i64"), size, align)
+        return address.to("i64").to("ptr")
+
+    def in_block(self, address: Val, rank: Val) -> Val:
+        rank, size = rank.to("i64", signed=True), self.state.launch.cluster_blocks
+        self.require((rank >= 0) & (rank < size), "a cluster of {} blocks has no block {}", size, rank)
+        return (address.to("i64") & (1 << RANK_SHIFT) - 1 | rank + 1 << RANK_SHIFT).to(_SHARED)
+
+    def compute(self, body: Callable[..., Val | None], result: str, *values: Val) -> Val:
+        function = self._function(_name(body), [value.type for value in values], result, body)
+        return self.call(result, function, self.me, *values)
+
+    def wait(self, byte: Val, seen: Val, what: str) -> None:
+        self.thread.watch, self.thread.seen, self.thread.waits_for = byte, seen, self.string(what)
+        self.suspend()
+
+    def poll(self, address: Val, value: Val) -> None:
+        thread, place, bits = self.thread, address.to("i64"), value.bitcast(f"i{bits_of(value.type)}").to("i64")
+        thread.spinning = thread.polled_address.eq(place) & thread.polled_value.eq(bits)
+        thread.polled_address, thread.polled_value, thread.waits_for = place, bits, self.string("an atomic to change")
+        self.suspend()
+
+    def _meet(self, meeting: Record, what: str | None, action: Operand = 0) -> None:
+        runtime.arrive(self, self.me, meeting.address, action, self.string(what) if what else 0)
+        if what:
+            self.suspend()
+
+    def barrier(self, number: Val, count: Val, wait: bool) -> None:
+        meeting, count = self.state.block.barriers[number.to("i64")], count.to("i64")
+        agreed = meeting.arrived.eq(0) | meeting.expected.eq(count)
+        self.require(agreed, "threads disagree on the size of barrier {}: {} and {}", number, meeting.expected, count)
+        meeting.expected = count
+        self._meet(meeting, "a named barrier" if wait else None)
+
+    def cluster_barrier(self) -> None:
+        self._meet(self.state.group.cluster, "a cluster barrier")
+
+    def collective(
+        self, body: Callable[[Any, Lanes], None], operands: Sequence[Val], results: int = 0, queue: Queue | None = None
+    ) -> list[Val]:
+        kinds = [operand.type for operand in operands]
+        run = self._function(_name(body), ["ptr"], "void", lambda m, mail: body(m, _Mailboxes(m, mail, kinds)))
+
+        def action(m: _Thread) -> None:
+            mail, callee = m.state.warp.operands.address, Val(m, "ptr", run.ref)
+            if queue is None:
+                m.call("void", callee, m.me, mail)
+            else:
+                m._enqueue(Record(Thread, m.state.warp.first), queue, callee, mail, len(kinds) * WARP * SLOT)
+
+        mine, lane = _Mailboxes(self, self.state.warp.operands.address, kinds), self.thread.lane
+        for i, operand in enumerate(operands):
+            mine.slot(lane, i).store(operand)
+        self._meet(
+            self.state.warp.meeting, "the rest of its warp", self._function(f"{_name(body)} met", [], "void", action)
+        )
+        return [mine.result(lane, i).load("i32") for i in range(results)]
+
+    def _packed(self, body: Callable[..., None], values: Sequence[Val]) -> tuple[Val, Val, int]:
+        """A deferred call's function, its values in memory, and their size."""
+        payload = self.alloca(f"[{len(values)} x i64]")
+        for i, value in enumerate(values):
+            (payload + SLOT * i).store(value)
+
+        def unpack(m: _Thread, slots: Val) -> None:
+            body(m, *((slots + SLOT * i).load(value.type) for i, value in enumerate(values)))
+
+        return self._function(_name(body), ["ptr"], "void", unpack), payload, SLOT * len(values)
+
+    def _enqueue(self, owner: Record, queue: Queue, function: Val, payload: Val, size: int) -> None:
+        runtime.defer(self, self.me, owner.backlog.address, queue, owner.committed[queue], function, payload, size)
+
+    def defer(self, queue: Queue, body: Callable[..., None], *values: Val) -> None:
+        self._enqueue(self.thread, queue, *self._packed(body, values))
+
+    def commit(self, queue: Queue) -> None:
+        self.thread.committed[queue] = self.thread.committed[queue] + 1
+
+    def drain(self, queue: Queue, keep: int) -> None:
+        runtime.complete(self, self.thread.backlog.address, queue, self.thread.committed[queue] - keep)
+
+    def transfer(self, wakes: Val, body: Callable[..., None], *values: Val) -> None:
+        runtime.defer(
+            self, self.me, self.state.group.transfers.address, wakes.to("i64"), 0, *self._packed(body, values)
+        )
+
+
+def _name(method: Any) -> str:
+    return f"{method.__self__!r}.{method.__name__}"

@@ -1,0 +1,93 @@
+"""The imitated GPU's state, shared by the scheduler, the kernels and Python."""
+
+from ctypes import Structure, c_byte, c_int64, c_void_p
+
+from ...ir.target import MAX_BLOCK_THREADS, MAX_CLUSTER_BLOCKS
+from ...isa.instruction import WARP, Queue
+from ..host import MAX_DETAILS
+
+SLOT = 8  # the bytes that one value takes in a mailbox or a deferred call
+MAIL_OPERANDS, MAIL_RESULTS = 12, 4
+THREAD_QUEUE_BYTES, TRANSFER_QUEUE_BYTES = 1 << 15, 1 << 17  # a full queue is completed early, which is always legal
+RANK_SHIFT = 24  # a shared address from mapa has the block's rank, plus one, above this bit
+
+
+def _integers(*names: str) -> tuple[tuple[str, type], ...]:
+    return tuple((name, c_int64) for name in names)
+
+
+def _pointers(*names: str) -> tuple[tuple[str, type], ...]:
+    return tuple((name, c_void_p) for name in names)
+
+
+class Rendezvous(Structure):
+    """A meeting of threads. The last to arrive runs ``action`` and starts the next generation."""
+
+    _fields_ = (*_integers("arrived", "expected", "generation"), *_pointers("action"))
+
+
+class Deferred(Structure):
+    """The head of a queued call ``body(thread, values)``; the values follow it."""
+
+    _fields_ = (*_integers("size", "tag", "serial"), *_pointers("body", "thread", "site"))
+
+
+class Backlog(Structure):
+    _fields_ = (*_integers("used", "capacity"), *_pointers("entries"))
+
+
+class Warp(Structure):
+    _fields_ = (
+        ("meeting", Rendezvous),
+        *_integers("live"),  # a bit per lane
+        *_pointers("first"),  # its first thread
+        ("operands", c_byte * (MAIL_OPERANDS * WARP * SLOT)),
+        ("results", c_byte * (MAIL_RESULTS * WARP * 4)),
+    )
+
+
+class Block(Structure):
+    _fields_ = (
+        ("index", c_int64 * 3),
+        *_integers("rank"),
+        *_pointers("shared"),
+        ("everyone", Rendezvous),
+        ("barriers", Rendezvous * 16),
+        ("warps", Warp * (MAX_BLOCK_THREADS // WARP)),
+    )
+
+
+class Thread(Structure):
+    """While ``watch`` is set, the thread waits for the byte there to differ from ``seen``."""
+
+    _fields_ = (
+        ("index", c_int64 * 3),
+        *_integers("linear", "lane", "done", "seen", "spinning", "polled_address", "polled_value"),
+        *_pointers("warp", "block", "group", "launch", "coroutine", "watch", "waits_for", "site"),
+        ("backlog", Backlog),
+        ("committed", c_int64 * len(Queue)),
+    )
+
+
+class Group(Structure):
+    """The blocks that are resident together on one core, and the fault that stopped them."""
+
+    _fields_ = (
+        ("escape", c_int64 * 64),  # a jmp_buf
+        *_pointers("threads", "shared", "queues", "frames", "culprit", "message"),
+        ("details", c_int64 * MAX_DETAILS),
+        ("cluster", Rendezvous),
+        ("transfers", Backlog),
+        ("blocks", Block * MAX_CLUSTER_BLOCKS),
+    )
+
+
+class Launch(Structure):
+    """``span_count`` is -1 where the memory behind the arguments is unknown."""
+
+    _fields_ = (
+        *((name, c_int64 * 3) for name in ("grid", "block", "cluster")),
+        *_integers("block_threads", "cluster_blocks", "groups", "shared_bytes", "shared_stride", "span_count"),
+        *_integers("next_group", "busy_workers", "stopped"),
+        *_pointers("kernel", "parameters", "spans"),
+    )

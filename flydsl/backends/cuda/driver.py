@@ -1,0 +1,116 @@
+"""The CUDA driver: devices, and loading code onto them."""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from ...errors import CompileError, LaunchError
+from ..backend import Binary, Program
+from ..host import Driver, HostProgram
+
+_ENTRY_POINTS = {
+    "launch": "cuLaunchKernelEx",
+    "encode": "cuTensorMapEncodeTiled",
+    "get_context": "cuCtxGetCurrent",
+    "push_context": "cuCtxPushCurrent_v2",
+    "pop_context": "cuCtxPopCurrent_v2",
+}
+_LOG_BYTES = 16384
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | None:
+    """The initialised driver, whose entry points the host code calls directly."""
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    return library if library.cuInit(0) == 0 else None
+
+
+@functools.cache
+def _cuda() -> Any:
+    if _library() is None:
+        raise LaunchError("no NVIDIA GPU is available: the CUDA driver is missing or found no device")
+    from cuda.bindings import driver
+
+    return driver
+
+
+def _explain(status: int) -> str:
+    cuda = _cuda()
+    error = cuda.CUresult(status)
+    return f"{error.name} ({cuda.cuGetErrorString(error)[1].decode()})"
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    status, *results = getattr(_cuda(), name)(*arguments)
+    if status:
+        raise LaunchError(f"{name} failed: {_explain(status)}")
+    return results[0] if results else None
+
+
+def device_count() -> int:
+    return _call("cuDeviceGetCount") if _library() else 0
+
+
+@functools.cache
+def attribute(device: int, name: str) -> int:
+    kind = getattr(_cuda().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return _call("cuDeviceGetAttribute", kind, _call("cuDeviceGet", device))
+
+
+@functools.cache
+def architecture(device: int) -> str:
+    major, minor = (attribute(device, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+    return "sm_90a" if (major, minor) == (9, 0) else f"sm_{major}{minor}"
+
+
+def current_device() -> int:
+    status, device = _cuda().cuCtxGetDevice()
+    return 0 if status else int(device)
+
+
+def device_of(address: int) -> int | None:
+    """The GPU whose memory this is, if any's."""
+    if not device_count():
+        return None
+    cuda = _cuda()
+    kinds = cuda.CUpointer_attribute
+    status, memory = cuda.cuPointerGetAttribute(kinds.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address)
+    if status or memory == cuda.CUmemorytype.CU_MEMORYTYPE_HOST:
+        return None
+    return int(_call("cuPointerGetAttribute", kinds.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address))
+
+
+@functools.cache
+def _context(device: int) -> Any:
+    return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", device))
+
+
+@contextlib.contextmanager
+def _on(device: int) -> Iterator[None]:
+    _call("cuCtxPushCurrent", _context(device))
+    try:
+        yield
+    finally:
+        _call("cuCtxPopCurrent")
+
+
+def load_program(binary: Binary, device: int) -> Program:
+    cuda, kernels = _cuda(), []
+    with _on(device):
+        log, option = bytearray(_LOG_BYTES), cuda.CUjit_option
+        options = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
+        status, module = cuda.cuModuleLoadDataEx(binary.device + b"\0", 2, options, [log, _LOG_BYTES])
+        if status:
+            raise CompileError(f"the driver refused the code: {_explain(status)}\n{log.rstrip(bytes(1)).decode()}")
+        for name in binary.kernels:
+            kernel = _call("cuModuleGetFunction", module, name.encode())
+            limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _call("cuFuncSetAttribute", kernel, limit, attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
+            kernels.append(int(kernel))
+    entries = {field: ctypes.cast(getattr(_library(), name), ctypes.c_void_p) for field, name in _ENTRY_POINTS.items()}
+    return HostProgram(binary.host, Driver(context=int(_context(device)), **entries), kernels, _explain)

@@ -1,0 +1,112 @@
+"""Kernels as PTX."""
+
+from collections.abc import Sequence
+
+from ...ir import types
+from ...ir.llvm import Module, Val, bits_of, element_of, lanes_of
+from ...ir.reader import Op
+from ...ir.target import SHARED_ALIGNMENT, GPUTarget
+from ...isa.instruction import Instruction, Ptx, Results
+from .. import toolchain
+from ..backend import Dump
+from ..emitter import emit_function, parameter_types
+from ..lowering import Lowering, llvm_type
+from . import maths
+
+_SPECIAL = {"thread_id": "tid", "block_id": "ctaid", "block_dim": "ntid", "grid_dim": "nctaid"}
+_CONSTRAINTS = {"i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d"}
+_TENSOR_MAP = f'ptr|byval([{types.TENSOR_MAP_BYTES} x i8]) align 64 "nvvm.grid_constant"'
+_SHARED = f"@shared_memory = external addrspace(3) global [0 x i8], align {SHARED_ALIGNMENT}"
+
+
+def generate_ptx(kernels: Sequence[Op], target: GPUTarget, dump: Dump | None) -> str:
+    module = Module()
+    for kernel in kernels:
+        with _Kernel(module, kernel) as code:
+            emit_function(kernel, code, code.arguments)
+    # PTX for sm_90 runs on every later GPU, and no instruction here is newer.
+    arch = target.arch if target.sm <= 90 else "sm_90"
+    machine = toolchain.target_machine("nvptx64-nvidia-cuda", arch, "+ptx83", 3)
+    optimized = toolchain.optimize(str(module), machine, 3, maths.libraries(module))
+    if dump:
+        dump("device.ll", str(module))
+        dump("device_optimized.ll", str(optimized))
+    ptx = toolchain.assembly(optimized, machine)
+    if dump:
+        dump("final_isa.s", ptx)
+    return ptx
+
+
+class _Kernel(Lowering, Ptx):
+    def __init__(self, module: Module, kernel: Op) -> None:
+        parameters = [_TENSOR_MAP if type == types.TENSOR_MAP else llvm_type(type) for type in parameter_types(kernel)]
+        self._block = kernel.get("fly.block")
+        attributes = ["convergent", "nounwind"]
+        if self._block:
+            attributes.append(f'"nvvm.reqntid"="{",".join(map(str, self._block))}"')
+        for hint, name in (("fly.min_blocks", "minctasm"), ("fly.max_registers", "maxnreg")):
+            if kernel.get(hint):
+                attributes.append(f'"nvvm.{name}"="{kernel.get(hint)}"')
+        super().__init__(module, kernel.get("sym_name"), parameters, head="ptx_kernel", tail=" ".join(attributes))
+
+    def asm(
+        self, text: str, *operands: Val, results: Sequence[str] = (), tied: Sequence[Val] = (), pure: bool = False
+    ) -> list[Val]:
+        inputs = [v.to("i32" if "(3)" in v.type else "i64") if v.type.startswith("ptr") else v for v in operands]
+        outputs = [*(value.type for value in tied), *results]
+        constraints = [f"={_CONSTRAINTS[type]}" for type in outputs] + [_CONSTRAINTS[value.type] for value in inputs]
+        constraints += map(str, range(len(tied)))
+        # An empty statement only pins its tied values, and so need not claim to touch memory.
+        constraints += ["~{memory}"] * bool(text and not pure)
+        type = "void" if not outputs else outputs[0] if len(outputs) == 1 else f"{{{', '.join(outputs)}}}"
+        effects, attributes = ("", "nounwind memory(none)") if pure else ("sideeffect", "convergent nounwind")
+        arguments = ", ".join(map(str, [*inputs, *tied]))
+        call = self.invoke(
+            type, f'call {type} asm {effects} "{text}", "{",".join(constraints)}"({arguments}) {attributes}'
+        )
+        if len(outputs) == 1:
+            return [call]
+        return [self.emit(output, f"extractvalue {call}, {i}") for i, output in enumerate(outputs)]
+
+    def instruction(self, instruction: Instruction, operands: Sequence[Val]) -> Results:
+        return instruction.ptx(self, *operands)
+
+    def special(self, name: str, axis: str) -> Val:
+        return self.call("i32", f"llvm.nvvm.read.ptx.sreg.{_SPECIAL[name]}.{axis}")
+
+    def block_barrier(self) -> None:
+        self.call("void", "llvm.nvvm.barrier.cta.sync.aligned.all", self.const("i32", 0))
+
+    def shared_memory(self) -> Val:
+        self.module.globals["@shared_memory"] = _SHARED
+        return Val(self, "ptr addrspace(3)", "@shared_memory")
+
+    def math(self, name: str, operands: Sequence[Val], flags: str) -> Val:
+        return maths.evaluate(self, name, operands, approximate="afn" in flags or "fast" in flags)
+
+    # A register tensor is accessed a word at a time, so that it dissolves into 32-bit registers and not into one long
+    # vector. Other memory is accessed as words where it can be, since LLVM widens those best.
+
+    def load(self, address: Val, type: str, align: int) -> Val:
+        word, count = _words(type, align)
+        if not count:
+            return address.load(type, align)
+        if address.type != "ptr":
+            return address.load(f"<{count} x {word}>", align).bitcast(type)
+        return self.vector([(address + 4 * i).load(word, 4) for i in range(count)]).bitcast(type)
+
+    def store(self, address: Val, value: Val, align: int) -> None:
+        word, count = _words(value.type, align)
+        if not count:
+            return address.store(value, align)
+        words = value.bitcast(f"<{count} x {word}>")
+        if address.type != "ptr":
+            return address.store(words, align)
+        for i in range(count):
+            (address + 4 * i).store(words[i], 4)
+
+
+def _words(type: str, align: int) -> tuple[str, int]:
+    """The 32-bit words of a vector: their type and their number, which is 0 if it has no such form."""
+    whole = lanes_of(type) and align >= 4 and bits_of(type) % 32 == 0 and bits_of(element_of(type)) <= 32
+    return "float" if element_of(type) == "float" else "i32", bits_of(type) // 32 if whole else 0

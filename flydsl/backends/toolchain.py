@@ -1,0 +1,106 @@
+"""LLVM, through llvmlite: optimising IR, generating code, and loading code into this process."""
+
+import functools
+import itertools
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from ..errors import CompileError
+
+_lock = threading.RLock()
+_library_numbers = itertools.count()
+
+# x86 has no instruction that rounds to bf16 and keeps subnormals, so LLVM calls this routine, which old runtimes lack.
+_ROUND_TO_BF16 = """
+define bfloat @__truncsfbf2(float %x) noinline {
+  %bits = bitcast float %x to i32
+  %high = lshr i32 %bits, 16
+  %odd = and i32 %high, 1
+  %bias = add i32 %odd, 32767
+  %sum = add i32 %bits, %bias
+  %rounded = lshr i32 %sum, 16
+  %quiet = or i32 %high, 64
+  %nan = fcmp uno float %x, %x
+  %wide = select i1 %nan, i32 %quiet, i32 %rounded
+  %narrow = trunc i32 %wide to i16
+  %result = bitcast i16 %narrow to bfloat
+  ret bfloat %result
+}
+"""
+
+
+@functools.cache
+def target_machine(triple: str, cpu: str, features: str, level: int, **options: str) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, features=features, opt=level, **options)
+
+
+@functools.cache
+def host_cpu() -> tuple[str, str]:
+    """The host's name and features, less those whose conversions to bf16 flush subnormals."""
+    features = llvm.get_host_cpu_features()
+    for name in features:
+        features[name] &= not name.startswith(("avx512", "avx10", "avxneconvert", "amx"))
+    return llvm.get_host_cpu_name(), features.flatten()
+
+
+def optimize(text: str, machine: Any, level: int, libraries: Sequence[bytes] = ()) -> Any:
+    """Parse LLVM IR, link what it uses of some bitcode libraries, and optimise the whole."""
+    with _lock:
+        context = llvm.create_context()
+        try:
+            module = llvm.parse_assembly(text, context)
+            module.verify()
+        except RuntimeError as error:
+            raise CompileError(f"the generated LLVM IR is invalid, which is a bug in flydsl: {error}") from None
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        for bitcode in libraries:
+            library = llvm.parse_bitcode(bitcode, context)
+            library.triple, library.data_layout = module.triple, module.data_layout
+            for function in library.functions:
+                if not function.is_declaration:
+                    function.linkage = "linkonce_odr"  # so that only what is called comes along
+            module.link_in(library)
+        tuning = llvm.create_pipeline_tuning_options(speed_level=level)
+        tuning.loop_unrolling = False  # a run-time loop stays a loop: range_constexpr is the way to unroll
+        tuning.loop_vectorization = tuning.slp_vectorization = False
+        passes = llvm.create_pass_builder(machine, tuning)
+        passes.getModulePassManager().run(module, passes)
+        return module
+
+
+def assembly(module: Any, machine: Any) -> str:
+    with _lock:
+        return machine.emit_assembly(module)
+
+
+def native_object(text: str, level: int = 2) -> bytes:
+    """Compile LLVM IR for this machine."""
+    machine = target_machine(llvm.get_process_triple(), *host_cpu(), level, reloc="pic", codemodel="small")
+    with _lock:
+        return machine.emit_object(optimize(text + _ROUND_TO_BF16 * ("bfloat" in text), machine, level))
+
+
+@functools.cache
+def _jit() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler(suppress_errors=True)
+
+
+def load_object(image: bytes, exports: Sequence[str], imports: Mapping[str, int] | None = None) -> Any:
+    """Link an object file into this process. ``library[name]`` is an address, valid while the library lives."""
+    with _lock:
+        library = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
+        for name, address in (imports or {}).items():
+            library.import_symbol(name, address)
+        for name in exports:
+            library.export_symbol(name)
+        try:
+            return library.link(_jit(), f"flydsl{next(_library_numbers)}")
+        except RuntimeError as error:
+            raise CompileError(f"the compiled code cannot be linked: {error}") from None

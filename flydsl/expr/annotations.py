@@ -1,0 +1,51 @@
+"""What signatures and type arguments are written with."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeAlias, TypeVar
+
+from . import numeric
+from .structure import Composite
+from .vector import VectorAlias
+
+__all__ = ["Constexpr", "Stream", "T"]
+
+_T = TypeVar("_T")
+
+if TYPE_CHECKING:
+    Constexpr: TypeAlias = Annotated[_T, "static"]
+else:
+
+    class Constexpr(Generic[_T]):
+        """Marks a parameter as static: the function sees the Python value, and is compiled anew for each."""
+
+
+class Stream(Composite):
+    """A stream to launch on: a raw handle, or an object with ``.cuda_stream``. ``None`` is the current one."""
+
+    def __init__(self, value: Any = None) -> None:
+        self.value: Any = value.value if isinstance(value, Stream) else value
+
+    def __repr__(self) -> str:
+        return f"Stream({self.value!r})"
+
+
+class _Types:
+    """Short names for types: ``T.f32``, ``T.i8``, ``T.index``, vectors such as ``T.f32x4``, and ``T.vec(n, elem)``."""
+
+    _scalars = {dtype._name: dtype for dtype in reversed(numeric.SCALAR_TYPES)} | {"index": numeric.Index}
+
+    def vec(self, n: int, elem: numeric.NumericMeta) -> Any:
+        return VectorAlias(elem, n)
+
+    def __getattr__(self, name: str) -> Any:
+        vector = re.fullmatch(r"(.+)x(\d+)", name)
+        if vector and vector[1] in self._scalars:
+            return VectorAlias(self._scalars[vector[1]], int(vector[2]))
+        if name not in self._scalars:
+            raise AttributeError(f"fx.T has no type {name!r}")
+        return self._scalars[name]
+
+
+T = _Types()

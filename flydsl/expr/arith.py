@@ -1,0 +1,138 @@
+"""Arithmetic beyond the operators."""
+
+from __future__ import annotations
+
+import builtins
+import enum
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from . import numeric as n
+from . import semantics
+from .enum import FastMathFlags
+from .fast_math import fastmath
+from .vector import Vector, value_type
+
+__all__ = [
+    "CmpFPredicate", "CmpIPredicate", "FastMathFlags", "addf", "ceildiv", "cmpf", "cmpi", "constant", "divf",
+    "fastmath", "max", "maximumf", "maxnumf", "min", "minimumf", "minnumf", "mulf", "negf", "select", "shrui", "subf",
+]  # fmt: skip
+
+
+class CmpIPredicate(enum.IntEnum):
+    """The comparisons of :func:`cmpi`: ``s`` is signed and ``u`` unsigned."""
+
+    eq, ne, slt, sle, sgt, sge, ult, ule, ugt, uge = range(10)
+
+
+class CmpFPredicate(enum.IntEnum):
+    """The comparisons of :func:`cmpf`. With a NaN, the ordered ones (``O``) are false and the others (``U``) true."""
+
+    AlwaysFalse, OEQ, OGT, OGE, OLT, OLE, ONE, ORD, UEQ, UGT, UGE, ULT, ULE, UNE, UNO, AlwaysTrue = range(16)
+
+
+def alike(what: str, *values: Any, real: bool = True) -> list[Any]:
+    """Operands of the first typed value's type, with no promotion."""
+    dtype = n.literal_type(next((value for value in values if isinstance(value, n.Operand)), values[0]))
+    if real and not any(isinstance(value, n.Operand) for value in values):
+        dtype = n.Float32
+    if dtype.is_float != real:
+        raise TypeError(f"{what} needs {'floats' if real else 'integers'}, got {dtype.__name__}")
+    return semantics.unify(values, dtype)
+
+
+def _float_binary(name: str, doc: str) -> Callable[..., Any]:
+    def function(a: Any, b: Any, fastmath: Any = None) -> Any:
+        return semantics.apply_float(f"arith.{name}", *alike(name, a, b), fastmath=fastmath)
+
+    function.__name__, function.__qualname__, function.__doc__ = name, name, f"{doc} The result has the type of ``a``."
+    return function
+
+
+addf = _float_binary("addf", "``a + b`` on floats.")
+subf = _float_binary("subf", "``a - b`` on floats.")
+mulf = _float_binary("mulf", "``a * b`` on floats.")
+divf = _float_binary("divf", "``a / b`` on floats.")
+maxnumf = _float_binary("maxnumf", "The larger of two floats; a single NaN is ignored.")
+minnumf = _float_binary("minnumf", "The smaller of two floats; a single NaN is ignored.")
+maximumf = _float_binary("maximumf", "The larger of two floats; NaN propagates.")
+minimumf = _float_binary("minimumf", "The smaller of two floats; NaN propagates.")
+
+
+def negf(a: Any, fastmath: Any = None) -> Any:
+    """``-a`` on floats."""
+    return semantics.apply_float("arith.negf", *alike("negf", a), fastmath=fastmath)
+
+
+def cmpi(pred: CmpIPredicate, lhs: Any, rhs: Any) -> Any:
+    """Compare integers, as signed or unsigned by ``pred`` and whatever their types say."""
+    return semantics.compare(CmpIPredicate(pred), *alike("cmpi", *semantics.unify((lhs, rhs)), real=False))
+
+
+def cmpf(pred: CmpFPredicate, lhs: Any, rhs: Any) -> Any:
+    """Compare floats."""
+    return semantics.compare(CmpFPredicate(pred), *alike("cmpf", *semantics.unify((lhs, rhs))))
+
+
+def select(c: Any, a: Any, b: Any) -> Any:
+    """``c.select(a, b)``."""
+    return semantics.select(c, a, b)
+
+
+def constant(v: Any, type: Any = None, index: bool = False) -> Any:
+    """``v`` as a scalar or a vector of ``type``."""
+    dtype, lanes = value_type(n.Index if index else type or n.literal_type(v))
+    return dtype(v) if lanes is None else Vector.filled(lanes, v, dtype)
+
+
+def shrui(value: Any, amount: Any) -> Any:
+    """Shift right, filling with zeros. The result has the type of ``value``."""
+    value, amount = alike("shrui", n.as_numeric(value), amount, real=False)
+    unsigned = n.UNSIGNED[value.dtype.width]
+    return (value.to(unsigned) >> amount.to(unsigned)).to(value.dtype)
+
+
+def ceildiv(lhs: Any, rhs: Any) -> Any:
+    """Integer division, rounded toward plus infinity. Nothing overflows on the way."""
+    alike("ceildiv", *semantics.unify((lhs, rhs)), real=False)
+    lhs = n.as_numeric(lhs)
+    return lhs // rhs + (lhs % rhs != 0)
+
+
+def _flat(values: Any) -> Iterator[Any]:
+    for value in values:
+        yield from _flat(value) if isinstance(value, list | tuple) else (value,)
+
+
+def _extremum(name: str, values: Any, fastmath: Any) -> Any:
+    values = list(_flat(values))
+    if not values:
+        raise ValueError(f"fx.{name} needs at least one value")
+    operands = semantics.unify(values)
+    dtype = operands[0].dtype
+    if dtype._is_storage:
+        raise TypeError(f"fx.{name} cannot compare {dtype.__name__}: convert it to Float32")
+
+    def order(x: Any) -> tuple[Any, ...]:
+        return math.isnan(x.value) == (name == "max"), x.value, math.copysign(1, x.value)
+
+    def pick(a: Any, b: Any) -> Any:
+        if a.is_static() and b.is_static():
+            return getattr(builtins, name)(a, b, key=order)
+        if dtype.is_float:
+            return semantics.apply_float(f"arith.{name}imumf", a, b, fastmath=fastmath)
+        return a._holding(semantics.apply(f"arith.{name}{'si' if dtype.signed else 'ui'}", a, b)._ir(), (a, b))
+
+    return functools.reduce(pick, operands)
+
+
+def max(*xs: Any, fastmath: Any = None) -> Any:
+    """The largest of scalars, vectors and nested lists of them, in their common type. NaN propagates; -0 < +0."""
+    return _extremum("max", xs, fastmath)
+
+
+def min(*xs: Any, fastmath: Any = None) -> Any:
+    """The smallest of scalars, vectors and nested lists of them, in their common type. NaN propagates; -0 < +0."""
+    return _extremum("min", xs, fastmath)

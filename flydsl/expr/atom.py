@@ -1,0 +1,53 @@
+"""What copy atoms and MMA atoms share: an operation, and the state that goes with each call of it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from ..layout import Layout
+from .structure import Composite
+
+__all__ = ["atom_set_value"]
+
+
+class Operation(Composite):
+    """One instruction, described for the partitioning functions."""
+
+    threads = 1
+    fields: tuple[str, ...] = ()  # the state that it accepts
+
+    def __repr__(self) -> str:
+        shown = (
+            getattr(value, "__name__", None) or repr(value) for name, value in vars(self).items() if name[0] != "_"
+        )
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+class Atom(Composite):
+    def __init__(self, op: Any) -> None:
+        self._op = op
+        self._state: dict[str, Any] = {}
+
+    @property
+    def thr_layout(self) -> Layout:
+        """The threads that take part in one call."""
+        return Layout(self._op.threads, int(self._op.threads > 1))
+
+    thr_id = thr_layout
+
+    def set_value(self, field: str | Mapping[str, Any], value: Any = None) -> Self:
+        """The same atom with one field of its state set, or with a dict of them."""
+        changes = {field: value} if isinstance(field, str) else dict(field)
+        for name in changes:
+            if name not in self._op.fields:
+                raise ValueError(f"{self._op} has no state {name!r}; it has {', '.join(self._op.fields) or 'none'}")
+        return self._with(_state=self._state | changes) if changes else self
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}<{self._op}>"
+
+
+def atom_set_value(atom: Any, field: str, value: Any) -> Any:
+    """``atom.set_value(field, value)``."""
+    return atom.set_value(field, value)

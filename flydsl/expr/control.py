@@ -1,0 +1,54 @@
+"""Markers for control flow, and the run-time regions that the library builds for itself."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from ..ir import builder
+from .numeric import Boolean
+
+__all__ = ["const_expr", "range_constexpr"]
+
+_T = TypeVar("_T")
+
+
+def const_expr(x: _T) -> _T:
+    """Mark the condition of an ``if`` or a ``while`` as static, so that the statement stays plain Python."""
+    return x
+
+
+def range_constexpr(*bounds: Any) -> range:
+    """A ``range`` whose loop is unrolled while tracing. Its variable is a Python ``int``."""
+    return range(*bounds)
+
+
+@contextlib.contextmanager
+def when(condition: Any) -> Iterator[None]:
+    """Run the body's operations only where ``condition`` holds. No value comes out of it."""
+    if condition is None:
+        yield
+        return
+    function = builder.current()
+    test, then, otherwise = Boolean(condition)._ir(), *(builder.Scope(function, "predicated region") for _ in range(2))
+    outer = function.enter(then)
+    yield
+    for scope in (then, otherwise):
+        if scope is otherwise:
+            function.enter(otherwise)
+        function.op("scf.yield")
+        function.leave(scope, outer)
+    function.op("scf.if", [test], regions=[then, otherwise])
+
+
+def repeat_until(step: Callable[[Any], tuple[Any, Any]], state: Any) -> Any:
+    """Do ``state, done = step(state)`` until it is done, and return the last state, a scalar."""
+    function, initial = builder.current(), state._ir()
+    before, after = (builder.Scope(function, "retry loop") for _ in range(2))
+    outer = function.enter(before)
+    following, done = step(state._holding(before.argument(initial.type)))
+    function.op("scf.condition", [(~done)._ir(), following._ir()])
+    function.leave(before, outer)
+    function.enter(after)
+    function.op("scf.yield", [after.argument(initial.type)])
+    function.leave(after, outer)
+    return state._holding(function.op("scf.while", [initial], [initial.type], regions=[before, after])[0])

@@ -1,0 +1,198 @@
+"""Conversions between scalar types. Every float conversion rounds once, and agrees with ``ml_dtypes``."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from ..ir import builder
+from . import numeric as n
+from . import semantics
+from .enum import RoundingMode
+
+
+def fold(x: Any, dtype: Any) -> Any:
+    """The Python number that ``dtype`` holds for the Python number ``x``."""
+    if not isinstance(x, int | float | np.number | np.bool_):
+        raise TypeError(f"cannot convert {x!r} ({type(x).__name__}) to {dtype.__name__}")
+    if dtype.width == 1:
+        return bool(x)
+    if dtype.is_float:
+        with np.errstate(all="ignore"):
+            return float(dtype.numpy_dtype(x if dtype.width >= 32 else _odd_f32(float(x))))
+    low = -(1 << dtype.width - 1) if dtype.signed else 0
+    if isinstance(x, float | np.floating):
+        return 0 if math.isnan(x) else int(min(max(float(x), low), low + (1 << dtype.width) - 1))
+    return (int(x) - low) % (1 << dtype.width) + low
+
+
+def _odd_f32(x: float) -> Any:
+    """``x`` rounded to odd, after which rounding to a narrower float is as good as rounding ``x`` itself."""
+    near = np.float32(x)
+    if float(near) == x or math.isnan(x):
+        return near
+    return (near.view(np.uint32) - np.uint32(abs(float(near)) > abs(x)) | np.uint32(1)).view(np.float32)
+
+
+def encoding(x: Any) -> int:
+    """The encoding of a static scalar."""
+    dtype = x.dtype
+    if dtype.is_integer:
+        return x._value % (1 << dtype.width)
+    return int(np.array(x._value).astype(dtype.numpy_dtype).view(f"u{max(1, dtype.width // 8)}"))
+
+
+def constant(x: Any) -> builder.Value:
+    literal = hex(encoding(x)) if x.dtype._mlir[0] != "i" else str(encoding(x))
+    return builder.current().constant(literal, x.dtype._mlir)
+
+
+def reinterpret(x: Any, dtype: Any) -> Any:
+    if x.dtype.width != dtype.width:
+        raise ValueError(f"bitcast needs types of equal width, got {x.dtype.__name__} and {dtype.__name__}")
+    if x.is_static():
+        if dtype.is_integer:
+            return dtype(encoding(x))
+        number = float(np.array(encoding(x), f"u{max(1, dtype.width // 8)}").view(dtype.numpy_dtype))
+        if not math.isnan(number):  # a NaN's payload would not survive in a Python float
+            return dtype(number)
+    return x._like(x._ir(), dtype) if x.dtype._mlir == dtype._mlir else semantics.apply("arith.bitcast", x, dtype=dtype)
+
+
+def cast(x: Any, dtype: Any, rounding_mode: RoundingMode | None = None) -> Any:
+    source = x.dtype
+    if rounding_mode is not None:
+        if not (source.is_float and dtype.is_float):
+            raise TypeError(f"a rounding mode is for casts between floats, not {source.__name__} to {dtype.__name__}")
+        if x.is_static():
+            raise ValueError(f"a rounding mode is for run-time values, but {x!r} is static")
+        if rounding_mode != RoundingMode.to_nearest_even and source is not dtype:
+            return _directed(x, dtype, RoundingMode(rounding_mode))
+    if source is dtype:
+        return x
+    if x.is_static():
+        return dtype(x._value)
+    if source._is_storage:
+        return _decode(x).to(dtype)
+    if dtype is n.Boolean:
+        return x != source(0)
+    if dtype.is_integer:
+        if source.is_float:
+            wide = x if source.width >= 32 else x.to(n.Float32)
+            return semantics.apply("arith.fptosi" if dtype.signed else "arith.fptoui", wide, dtype=dtype)
+        return _resize(x, dtype)
+    if source.is_integer:
+        if dtype.width < 32:
+            return x.to(n.Float32 if source.width <= 16 or dtype is n.Float16 else n.Float64).to(dtype)
+        return semantics.apply("arith.sitofp" if source.signed else "arith.uitofp", x, dtype=dtype)
+    if dtype.width < 32 and source is not n.Float32:
+        return (_round_to_odd(x) if source is n.Float64 else x.to(n.Float32)).to(dtype)
+    if dtype._is_storage:
+        return _encode(x, dtype)
+    return semantics.apply("arith.extf" if dtype.width > source.width else "arith.truncf", x, dtype=dtype)
+
+
+def _resize(x: Any, dtype: Any) -> Any:
+    source = x.dtype
+    if dtype.width < source.width:
+        return semantics.apply("arith.trunci", x, dtype=dtype)
+    extend = "arith.extsi" if source.signed else "arith.extui"
+    result = x._like(x._ir(), dtype) if dtype.width == source.width else semantics.apply(extend, x, dtype=dtype)
+    return result._multiple_of(x.divisibility) if x._lanes is None else result
+
+
+def _round_to_odd(x: Any) -> Any:
+    near = semantics.apply("arith.truncf", x, dtype=n.Float32)
+    odd = (near.bitcast(n.Int32) - (abs(near) > abs(x)) | 1).bitcast(n.Float32)
+    return ((near < x) | (near > x)).select(odd, near)
+
+
+def _code(x: Any) -> Any:
+    """A float's encoding, as an integer of at least 32 bits."""
+    if x.dtype._is_storage:
+        return (
+            x.bitcast(n.Uint8).to(n.Int32) if x.dtype.width == 8 else semantics.apply("arith.extui", x, dtype=n.Int32)
+        )
+    return x.bitcast(n.SIGNED[x.dtype.width]).to(n.SIGNED[max(32, x.dtype.width)])
+
+
+def _from_code(code: Any, dtype: Any) -> Any:
+    if dtype._is_storage:
+        return semantics.apply("arith.trunci", code, dtype=dtype)
+    return code.to(n.SIGNED[dtype.width]).bitcast(dtype)
+
+
+def _directed(x: Any, dtype: Any, mode: RoundingMode) -> Any:
+    """Round to nearest, then step to the neighbouring code where that went the wrong way."""
+    near = x.to(dtype)
+    if dtype.width > x.dtype.width:
+        return near
+    x = x.to(n.Float64 if x.dtype is n.Float64 else n.Float32)
+    size, got, code = abs(x), abs(near.to(x.dtype)), _code(near)
+    largest = float(ml_dtypes.finfo(dtype.numpy_dtype).max)
+    if mode == RoundingMode.to_nearest_away:
+        outward, step_in = size - got == abs(_from_code(code + 1, dtype).to(x.dtype)) - size, n.Boolean(False)
+    else:
+        outward = {RoundingMode.upward: x > 0, RoundingMode.downward: x < 0}.get(mode, n.Boolean(False))
+        step_in = ~outward & (got > size)
+    stepped = _from_code(code + (outward & (got < size) & (got < largest)) - step_in, dtype)
+    beyond = (size > largest) & (size < math.inf) & (mode != RoundingMode.to_nearest_away)
+    edge = (x < 0).select(x.dtype(-1), x.dtype(1)) * outward.select(x.dtype(math.inf), x.dtype(largest))
+    return beyond.select(edge.to(dtype), stepped)
+
+
+class _Format(NamedTuple):
+    """A storage format, as ``ml_dtypes`` describes it. Codes here have no sign bit."""
+
+    fraction_bits: int
+    bias: int
+    largest: int  # the code of the largest finite value
+    overflow: int  # what a larger value becomes
+    nan: int
+    signed_zero: bool
+
+
+@functools.cache
+def _format(dtype: Any) -> _Format:
+    info = ml_dtypes.finfo(dtype.numpy_dtype)
+    largest, overflow, nan, zero = (encoding(dtype(x)) for x in (float(info.max), math.inf, math.nan, -0.0))
+    return _Format(info.nmant, 1 - info.minexp, largest, overflow, nan, zero != 0)
+
+
+def _decode(x: Any) -> Any:
+    code, dtype = _code(x), x.dtype
+    if dtype is n.Float8E8M0FNU:
+        return (code == 255).select(math.nan, (code == 0).select(2.0**-127, (code << 23).bitcast(n.Float32)))
+    form, sign_bit = _format(dtype), 1 << dtype.width - 1
+    magnitude = code & sign_bit - 1
+    # Placed in an f32's fields, normal and subnormal codes alike are too small by the difference of the biases.
+    value = ((code & sign_bit) << 32 - dtype.width | magnitude << 23 - form.fraction_bits).bitcast(n.Float32)
+    value = semantics.apply_float("arith.mulf", *semantics.unify((value, 2.0 ** (127 - form.bias))), fastmath="none")
+    if not form.signed_zero:
+        return (code == sign_bit).select(math.nan, value)
+    if math.isinf(dtype(math.inf).value):
+        value = (magnitude == form.overflow).select((code >= sign_bit).select(-math.inf, math.inf), value)
+        return (magnitude > form.overflow).select(math.nan, value)
+    return (magnitude > form.largest).select(math.nan, value) if form.largest < sign_bit - 1 else value
+
+
+def _encode(x: Any, dtype: Any) -> Any:
+    bits = x.bitcast(n.Int32)
+    size = bits & 0x7FFFFFFF
+    if dtype is n.Float8E8M0FNU:
+        code = (size <= 0x400000).select(0, size + 0x400000 >> 23)
+        return _from_code(((bits <= 0) | (size >= 0x7F400000)).select(255, code), dtype)
+    form = _format(dtype)
+    dropped = 23 - form.fraction_bits
+    normal = size - (127 - form.bias << 23) + ((1 << dropped - 1) - 1) + (size >> dropped & 1) >> dropped
+    # Adding a float whose last place is the subnormals' spacing rounds to that spacing.
+    magic = n.Float32(2.0 ** (24 - form.bias - form.fraction_bits))
+    rounded = semantics.apply_float("arith.addf", *semantics.unify((size.bitcast(n.Float32), magic)), fastmath="none")
+    code = (size < 128 - form.bias << 23).select(rounded.bitcast(n.Int32) - magic.bitcast(n.Int32), normal)
+    code = (size > 0x7F800000).select(form.nan, (code > form.largest).select(form.overflow, code))
+    sign = bits >> 32 - dtype.width & 1 << dtype.width - 1
+    return _from_code(code | (sign if form.signed_zero else (code == 0).select(0, sign)), dtype)

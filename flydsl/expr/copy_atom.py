@@ -1,0 +1,117 @@
+"""Copy atoms: one instruction that moves data, and which threads move which values."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from ..layout import Layout
+from .atom import Atom, Operation
+from .atomic import modify
+from .control import when
+from .enum import AtomicOp, SyncScope
+from .numeric import NumericMeta, scalar_type
+from .pointer import recast_iter, stored_bits
+from .tensor import Tensor
+from .vector import VectorAlias, value_type
+
+__all__ = [
+    "CopyAtom", "UniversalAtomic", "UniversalAtomicAdd", "UniversalAtomicAnd", "UniversalAtomicDec",
+    "UniversalAtomicInc", "UniversalAtomicMax", "UniversalAtomicMin", "UniversalAtomicOr", "UniversalCopy",
+    "UniversalCopy8b", "UniversalCopy16b", "UniversalCopy32b", "UniversalCopy64b", "UniversalCopy128b",
+    "make_copy_atom",
+]  # fmt: skip
+
+
+class CopyOp(Operation):
+    bit_size: int  # per thread
+    structured = False  # whether one call takes a whole nested tile, and not just a start address
+
+    def layouts(self, val_bits: int) -> tuple[Layout, Layout, Layout]:
+        """The (thread, value) layouts of the source, of the destination, and the one that tiled copies refer to."""
+        return (Layout((1, self.bit_size // val_bits), (0, 1)),) * 3
+
+    def call(self, src: Tensor, dst: Tensor, pred: Any, **state: Any) -> None:
+        with when(pred):
+            self.move(src, dst, **state)
+
+    def move(self, src: Tensor, dst: Tensor, **state: Any) -> None:
+        raise NotImplementedError
+
+
+def check_same_width(op: CopyOp, src: Tensor, dst: Tensor) -> None:
+    if stored_bits(src.dtype) != stored_bits(dst.dtype):
+        raise TypeError(f"{op} does not convert, but copies {src} to {dst}; use dst.store(src.load()) to convert")
+
+
+class UniversalCopy(CopyOp):
+    """One thread moves ``bit_size`` contiguous, aligned bits between any address spaces, with no conversion."""
+
+    def __init__(self, bit_size: int) -> None:
+        if type(bit_size) is not int or bit_size < 8 or bit_size % 8:
+            raise ValueError(f"a copy moves whole bytes, got {bit_size!r} bits")
+        self.bit_size = bit_size
+
+    def move(self, src: Tensor, dst: Tensor, **state: Any) -> None:
+        check_same_width(self, src, dst)
+        lanes, spare = divmod(self.bit_size, stored_bits(src.dtype))
+        if spare:
+            raise TypeError(f"{self} does not move whole elements of {src}")
+        alignment = (self.bit_size & -self.bit_size) // 8
+        source, target = (tensor._pointer_at().aligned(alignment) for tensor in (src, dst))
+        recast_iter(src.dtype, target).store(source.load(VectorAlias(src.dtype, lanes) if lanes > 1 else None))
+
+
+class UniversalAtomic(CopyOp):
+    """``dst = atomic_op(dst, src)`` on one element, with relaxed ordering. ``val_type`` says how to read the bits."""
+
+    def __init__(self, atomic_op: AtomicOp, val_type: NumericMeta, syncscope: str = SyncScope.System) -> None:
+        self.atomic_op, self.val_type, self.syncscope = AtomicOp(atomic_op), scalar_type(val_type), syncscope
+
+    bit_size = property(lambda self: self.val_type.width)
+
+    def move(self, src: Tensor, dst: Tensor, **state: Any) -> None:
+        if (dst.dtype.width, dst.dtype.is_float) != (self.val_type.width, self.val_type.is_float):
+            raise TypeError(f"{self} cannot update {dst}")
+        target = recast_iter(self.val_type, dst._pointer_at())
+        modify(self.atomic_op, target, src[0], "relaxed", self.syncscope, returns=False)
+
+
+def _preset(cls: type, first: Any, name: str, text: str) -> Any:
+    preset = functools.partial(cls, first)
+    preset.__dict__.update(__name__=name, __doc__=f"``{cls.__name__}({text}, ...)``.")
+    return preset
+
+
+UniversalCopy8b, UniversalCopy16b, UniversalCopy32b, UniversalCopy64b, UniversalCopy128b = (
+    _preset(UniversalCopy, bits, f"UniversalCopy{bits}b", str(bits)) for bits in (8, 16, 32, 64, 128)
+)
+(
+    UniversalAtomicAdd, UniversalAtomicMax, UniversalAtomicMin, UniversalAtomicAnd, UniversalAtomicOr,
+    UniversalAtomicInc, UniversalAtomicDec,
+) = (
+    _preset(UniversalAtomic, op, f"UniversalAtomic{op.name}", f"AtomicOp.{op.name}") for op in list(AtomicOp)[:7]
+)  # fmt: skip
+
+
+class CopyAtom(Atom):
+    """A copy operation on values of ``val_bits`` bits. Build one with :func:`make_copy_atom`.
+
+    Attributes:
+        layout_src_tv, layout_dst_tv: map (thread, value) to a position among all the values of one call.
+        layout_ref_tv: the one of those two that a tiled copy's layout describes.
+    """
+
+    def __init__(self, op: CopyOp, val_bits: int) -> None:
+        if val_bits < 1 or op.bit_size % val_bits:
+            raise ValueError(f"{op} does not move a whole number of {val_bits}-bit values")
+        super().__init__(op)
+        self.val_bits, self._values = val_bits, op.bit_size // val_bits
+        self.layout_src_tv, self.layout_dst_tv, self.layout_ref_tv = op.layouts(val_bits)
+
+
+def make_copy_atom(copy_op_type: CopyOp, elem_type: Any) -> CopyAtom:
+    """The atom of an operation, on a scalar type or a number of bits. Only the width matters."""
+    if not isinstance(copy_op_type, CopyOp):
+        raise TypeError(f"make_copy_atom needs a copy operation, such as fx.UniversalCopy32b(); got {copy_op_type!r}")
+    return CopyAtom(copy_op_type, elem_type if type(elem_type) is int else stored_bits(value_type(elem_type)[0]))

@@ -1,0 +1,113 @@
+"""``copy``, ``gather`` and ``scatter``: an atom unrolled over tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..layout import Layout, get_, group, size
+from .control import when
+from .copy_atom import CopyAtom
+from .pointer import as_pointer
+from .tensor import Tensor, as_tensor
+from .tiled_copy import TiledCopy
+
+__all__ = ["copy", "copy_atom_call", "gather", "scatter"]
+
+
+def _atom(copy_atom: Any, what: str) -> CopyAtom:
+    atom = copy_atom._atom if isinstance(copy_atom, TiledCopy) else copy_atom
+    if not isinstance(atom, CopyAtom):
+        raise TypeError(f"{what} needs a CopyAtom or a TiledCopy first, got {copy_atom!r}")
+    return atom
+
+
+def _call(atom: CopyAtom, src: Tensor, dst: Tensor, flag: Any) -> None:
+    atom._op.call(src, dst, flag, **atom._state)
+
+
+def copy_atom_call(copy_atom: CopyAtom, src: Tensor, dst: Tensor, *, pred: Tensor | None = None) -> None:
+    """One instruction, from each operand's first element on. If ``pred[0]`` is false, nothing is read or written."""
+    flag = None if pred is None else as_tensor(pred, "pred")[0]
+    _call(_atom(copy_atom, "copy_atom_call"), as_tensor(src, "a copy"), as_tensor(dst, "a copy"), flag)
+
+
+def copy(copy_atom: Any, src: Tensor, dst: Tensor, *, pred: Tensor | None = None, **state: Any) -> None:
+    """Copy ``src`` to ``dst``, unrolling over all modes but the first, and then within the first in the same way.
+
+    An operand of one mode is one call of the atom, **whatever its extent and stride**: so operands have the shape
+    ``((AtomV, RestV), Rest...)`` that partitioning gives. ``pred`` holds a flag for each call, in the shape
+    ``(RestV, Rest...)`` or ``(Rest...)``. Keywords set the atom's state.
+    """
+    atom = _atom(copy_atom, "copy").set_value(state)
+    _unroll(atom, as_tensor(src, "copy"), as_tensor(dst, "copy"), None if pred is None else as_tensor(pred, "pred"))
+
+
+def _unwrapped(tensor: Tensor) -> Tensor:
+    while type(tensor.layout.shape_tree) is tuple and tensor.layout.rank == 1:
+        tensor = get_(tensor, 0)
+    return tensor
+
+
+def _unroll(atom: CopyAtom, src: Tensor, dst: Tensor, pred: Tensor | None) -> None:
+    src, dst = _unwrapped(src), _unwrapped(dst)
+    rank, sizes = src.layout.rank, [size(tensor).tree for tensor in (src, dst) if tensor.layout.is_static_shape]
+    if atom._op.structured and sizes == [atom._values] * 2:
+        return _call(atom, src, dst, None if pred is None else pred[0])
+    if rank != dst.layout.rank:
+        raise ValueError(f"copy needs operands of equal rank, got {src} and {dst}")
+    if rank == 1:
+        if atom._op.structured or (len(set(sizes)) > 1 and min(sizes) > 1):
+            raise ValueError(
+                f"one call of {atom._op} moves {atom._values} values, but the operands are {src} and {dst}"
+            )
+        return _call(atom, src, dst, None if pred is None else pred[0])
+    sources, targets = group(src, 1, rank), group(dst, 1, rank)
+    count = get_(sources, 1)._count("copy, beyond the first mode,")
+    if any(a != b for a, b in zip(map(size, list(src.shape)[1:]), map(size, list(dst.shape)[1:]), strict=True)):
+        raise ValueError(f"copy needs operands whose modes have equal sizes, got {src} and {dst}")
+    for i, flags in enumerate(_split_flags(pred, src, count)):
+        _unroll(atom, sources[None, i], targets[None, i], flags)
+
+
+def _split_flags(pred: Tensor | None, operand: Tensor, count: int) -> list[Any]:
+    """The part of ``pred`` for each of the ``count`` slices of an operand."""
+    if pred is None or size(pred) == 1:
+        return [pred] * count
+    rank = operand.layout.rank
+    if pred.layout.rank == rank and size(group(pred, 1, rank).shape[1]) == count:
+        return [group(pred, 1, rank)[None, i] for i in range(count)]
+    if size(pred) != count:
+        raise ValueError(f"pred needs one flag for each call of the atom, but is {pred} for the operand {operand}")
+    return [Tensor(pred._pointer_at(i), Layout(1, 0)) for i in range(count)]
+
+
+def _indexed(what: str, copy_atom: Any, base: Any, offsets: Tensor, data: Tensor, pred: Tensor | None) -> None:
+    atom, base = _atom(copy_atom, what), as_pointer(base, f"{what}'s base_iter")
+    count, values = as_tensor(offsets, what)._count(what), atom._values
+    if as_tensor(data, what)._count(what) != count * values:
+        raise ValueError(f"{what} moves {values} values for each of {count} offsets, but the data is {data}")
+    if pred is not None and as_tensor(pred, "pred")._count(what) != count:
+        raise ValueError(f"{what} needs a flag for each of {count} offsets, got {pred}")
+    run = Layout(values, 1)
+    for i in range(count):
+        flag = None if pred is None else pred[i]
+        with when(flag):  # the offset itself may be out of bounds
+            near, far = Tensor(data._pointer_at(i * values), run), Tensor(base + offsets[i], run)
+            _call(atom, *((far, near) if what == "gather" else (near, far)), None)
+
+
+def gather(
+    copy_atom: CopyAtom, base_iter: Any, offset_tensor: Tensor, dst_tensor: Tensor, *, pred: Tensor | None = None
+) -> None:
+    """For each offset, read one atom's worth from ``base_iter + offset``.
+
+    ``dst_tensor`` is ``((AtomV, TV), Rest...)``; the offsets, in elements, and ``pred`` are ``(TV, Rest...)``.
+    """
+    _indexed("gather", copy_atom, base_iter, offset_tensor, dst_tensor, pred)
+
+
+def scatter(
+    copy_atom: CopyAtom, src_tensor: Tensor, base_iter: Any, offset_tensor: Tensor, *, pred: Tensor | None = None
+) -> None:
+    """The reverse of :func:`gather`. With an atomic atom it accumulates, and offsets may repeat."""
+    _indexed("scatter", copy_atom, base_iter, offset_tensor, src_tensor, pred)

@@ -1,0 +1,52 @@
+"""Which relaxations a float operation is granted."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from ..ir import builder
+from ..ir.types import Syntax
+from .enum import FastMathFlags
+
+__all__ = ["fastmath"]
+
+_block: ContextVar[FastMathFlags | None] = ContextVar("fastmath", default=None)
+
+
+def parse_flags(flags: Any) -> FastMathFlags:
+    if isinstance(flags, FastMathFlags):
+        return flags
+    if isinstance(flags, bool):
+        return FastMathFlags.fast if flags else FastMathFlags.none
+    if isinstance(flags, str) and "," not in flags:
+        if flags.strip() not in FastMathFlags.__members__:
+            raise ValueError(f"fastmath flags are {', '.join(FastMathFlags.__members__)}; got {flags!r}")
+        return FastMathFlags[flags.strip()]
+    if not isinstance(flags, str | list | tuple | set | frozenset):
+        raise TypeError(f"fastmath flags are FastMathFlags, names, or a collection of them; got {flags!r}")
+    combined = FastMathFlags.none
+    for flag in flags.split(",") if isinstance(flags, str) else flags:
+        combined |= parse_flags(flag)
+    return combined
+
+
+@contextlib.contextmanager
+def fastmath(flags: Any) -> Iterator[None]:
+    """Grant ``flags`` to the float operations traced inside the ``with`` block, in place of any outer setting.
+
+    An operation's own ``fastmath=`` keyword comes first, then the innermost block, then the compile hints
+    ``fastmath`` and ``fast_fp_math``. With none of these, nothing is relaxed.
+    """
+    token = _block.set(parse_flags(flags))
+    try:
+        yield
+    finally:
+        _block.reset(token)
+
+
+def flags_attribute(own: Any = None) -> Syntax:
+    hints = builder.current().trace.hints
+    settings = (own, _block.get(), hints.get("fastmath"), bool(hints.get("fast_fp_math")))
+    flags = parse_flags(next(setting for setting in settings if setting is not None))
+    return Syntax(f"#arith.fastmath<{','.join(str(flag.name) for flag in flags) or 'none'}>")

@@ -1,0 +1,149 @@
+"""Threads: their indices, barriers and shuffles."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from ..ir import builder
+from ..ir.types import Syntax
+from ..isa.warp import Ballot, Shuffle, WarpSync
+from .enum import AddressSpace
+from .numeric import Boolean, Int32, Uint32, as_numeric
+from .shared_memory import get_dyn_shared
+from .vector import Vector
+
+__all__ = [
+    "Tuple3D", "ballot", "barrier", "block_dim", "block_idx", "get_dyn_shared", "grid_dim", "known_block_size",
+    "lane_id", "num_warp_threads", "shuffle_down", "shuffle_idx", "shuffle_up", "shuffle_xor", "smem_space",
+    "thread_idx", "warp_barrier", "warp_idx",
+]  # fmt: skip
+
+
+class Tuple3D:
+    """Three ``Int32`` values of the running thread, as ``.x``, ``.y`` and ``.z`` or by unpacking."""
+
+    def __init__(self, name: str, op: str) -> None:
+        self._name, self._op = name, op
+
+    def _read(self, axis: str) -> Any:
+        builder.current_kernel(f"fx.{self._name}")
+        index = builder.op(self._op, (), "index", dimension=Syntax(f"#gpu<dim {axis}>"))
+        return Int32(builder.op("arith.index_cast", [index], "i32"))
+
+    x = property(lambda self: self._read("x"))
+    y = property(lambda self: self._read("y"))
+    z = property(lambda self: self._read("z"))
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._read, "xyz")
+
+    def __repr__(self) -> str:
+        return f"fx.{self._name}"
+
+
+thread_idx = Tuple3D("thread_idx", "gpu.thread_id")
+"""The thread's position in its block."""
+block_idx = Tuple3D("block_idx", "gpu.block_id")
+"""The block's position in the grid."""
+block_dim = Tuple3D("block_dim", "gpu.block_dim")
+"""The number of threads in a block."""
+grid_dim = Tuple3D("grid_dim", "gpu.grid_dim")
+"""The number of blocks in the grid."""
+
+
+def barrier() -> None:
+    """Wait for all threads of the block. What they wrote before it, each can read after it."""
+    builder.current_kernel("a barrier").op("gpu.barrier")
+
+
+def warp_barrier() -> None:
+    """:func:`barrier` for the lanes of one warp."""
+    WarpSync()()
+
+
+def smem_space() -> AddressSpace:
+    """``AddressSpace.Shared``."""
+    return AddressSpace.Shared
+
+
+def num_warp_threads() -> int:
+    """The number of lanes in a warp of the target."""
+    return builder.current().trace.target.warp_size
+
+
+def known_block_size() -> tuple[int, int, int]:
+    """The block's size as three Python ints. It must be static, or declared with ``known_block_size=``."""
+    size = builder.current_kernel("the block size").attributes.get("fly.block")
+    if size is None:
+        raise RuntimeError("the block size is a run-time value: launch with a static block, or give known_block_size=")
+    return size
+
+
+def _linear_thread() -> Any:
+    size = builder.current_kernel("a thread's index").attributes.get("fly.block")
+    if size and size[1] == size[2] == 1:
+        return thread_idx.x
+    (x, y, z), (width, height, _) = thread_idx, size or block_dim
+    return x + width * (y + height * z)
+
+
+def lane_id() -> Any:
+    """The thread's position in its warp."""
+    return _linear_thread() % num_warp_threads()
+
+
+def warp_idx() -> Any:
+    """The warp's position in its block, in a form that the compiler knows to be the same in all lanes.
+
+    The whole warp must call it.
+    """
+    return shuffle_idx(_linear_thread() // num_warp_threads(), 0, num_warp_threads())
+
+
+def ballot(predicate: Any) -> Any:
+    """A ``Uint32`` whose bit ``i`` is lane ``i``'s predicate. The whole warp must call it."""
+    return Uint32(*Ballot()(Boolean(predicate)._ir()))
+
+
+def _shuffle(mode: str, value: Any, source: Any, width: Any) -> Any:
+    lanes = num_warp_threads()
+    width = as_numeric(width)
+    if width.is_static() and (not 0 < int(width) <= lanes or int(width) & int(width) - 1):
+        raise ValueError(f"a shuffle's width is a power of two up to {lanes}, got {int(width)}")
+    # A source outside the group gives an unspecified value, so the width needs no enforcing.
+    instruction, source, value = Shuffle(mode), Int32(source)._ir(), as_numeric(value)
+    dtype = value.dtype
+    if dtype is Boolean:
+        return _shuffle(mode, value.to(Int32), Int32(source), width).to(Boolean)
+    vector = value if isinstance(value, Vector) else Vector.from_elements([value])
+    count = len(vector)
+    while count * dtype.width % 32:
+        count += 1
+    words = vector.shuffle(vector, [lane % len(vector) for lane in range(count)]).bitcast(Int32)
+    moved = Vector.from_elements([Int32(*instruction(word._ir(), source)) for word in words]).bitcast(dtype)
+    return moved[: len(value)].reshape(value.shape) if isinstance(value, Vector) else moved[0]
+
+
+def shuffle_xor(value: Any, offset: Any, width: int) -> Any:
+    """Lane ``k`` reads ``value``, a scalar or a vector, from lane ``k ^ offset``.
+
+    In every shuffle the whole warp takes part, and a source outside the lane's group of ``width`` lanes gives an
+    unspecified value.
+    """
+    return _shuffle("bfly", value, offset, width)
+
+
+def shuffle_up(value: Any, offset: Any, width: int) -> Any:
+    """Lane ``k`` reads ``value`` from lane ``k - offset``."""
+    return _shuffle("up", value, offset, width)
+
+
+def shuffle_down(value: Any, offset: Any, width: int) -> Any:
+    """Lane ``k`` reads ``value`` from lane ``k + offset``."""
+    return _shuffle("down", value, offset, width)
+
+
+def shuffle_idx(value: Any, lane: Any, width: int) -> Any:
+    """Each lane reads ``value`` from ``lane``, which counts from the start of the warp and not of the group."""
+    return _shuffle("idx", value, lane, width)

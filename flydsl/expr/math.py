@@ -1,0 +1,152 @@
+"""Maths functions, on scalars and vectors. The result has the first operand's type; 16-bit floats compute in f32."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+
+from . import arith, semantics
+from . import numeric as n
+
+__all__ = [
+    "absf", "absi", "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "ceil", "clampf", "copysign",
+    "cos", "cosh", "ctlz", "ctpop", "cttz", "erf", "erfc", "exp", "exp2", "expm1", "floor", "fma", "fpowi", "ipowi",
+    "isfinite", "isinf", "isnan", "isnormal", "log", "log1p", "log2", "log10", "powf", "round", "roundeven", "rsqrt",
+    "sin", "sincos", "sinh", "sqrt", "tan", "tanh", "trunc",
+]  # fmt: skip
+
+
+def _apply(name: str, *operands: Any, fastmath: Any, least_width: int = 32) -> Any:
+    op = "fly.erfc" if name == "erfc" else f"math.{name}"  # math.erfc came after LLVM 19
+    return semantics.apply_float(op, *arith.alike(name, *operands), fastmath=fastmath, least_width=least_width)
+
+
+def _unary(name: str, doc: str) -> Callable[..., Any]:
+    def function(x: Any, *, fastmath: Any = None) -> Any:
+        return _apply(name, x, fastmath=fastmath)
+
+    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
+    return function
+
+
+absf = _unary("absf", "The magnitude of a float.")
+ceil = _unary("ceil", "Round toward plus infinity.")
+floor = _unary("floor", "Round toward minus infinity.")
+trunc = _unary("trunc", "Round toward zero.")
+round = _unary("round", "Round to the nearest integer, ties away from zero.")
+roundeven = _unary("roundeven", "Round to the nearest integer, ties to even.")
+exp = _unary("exp", "``e ** x``.")
+exp2 = _unary("exp2", "``2 ** x``.")
+expm1 = _unary("expm1", "``e ** x - 1``, accurate near 0.")
+log = _unary("log", "The natural logarithm.")
+log2 = _unary("log2", "The logarithm to base 2.")
+log10 = _unary("log10", "The logarithm to base 10.")
+log1p = _unary("log1p", "``log(1 + x)``, accurate near 0.")
+sqrt = _unary("sqrt", "The square root.")
+rsqrt = _unary("rsqrt", "``1 / sqrt(x)``.")
+cbrt = _unary("cbrt", "The cube root.")
+sin = _unary("sin", "The sine.")
+cos = _unary("cos", "The cosine.")
+tan = _unary("tan", "The tangent.")
+asin = _unary("asin", "The inverse sine.")
+acos = _unary("acos", "The inverse cosine.")
+atan = _unary("atan", "The inverse tangent.")
+sinh = _unary("sinh", "The hyperbolic sine.")
+cosh = _unary("cosh", "The hyperbolic cosine.")
+tanh = _unary("tanh", "The hyperbolic tangent.")
+asinh = _unary("asinh", "The inverse hyperbolic sine.")
+acosh = _unary("acosh", "The inverse hyperbolic cosine.")
+atanh = _unary("atanh", "The inverse hyperbolic tangent.")
+erf = _unary("erf", "The error function.")
+erfc = _unary("erfc", "``1 - erf(x)``, accurate for large ``x``.")
+
+
+def sincos(x: Any, *, fastmath: Any = None) -> tuple[Any, Any]:
+    """``(sin(x), cos(x))``."""
+    return sin(x, fastmath=fastmath), cos(x, fastmath=fastmath)
+
+
+def powf(base: Any, exp: Any, *, fastmath: Any = None) -> Any:
+    """``base ** exp`` on floats."""
+    return _apply("powf", base, exp, fastmath=fastmath)
+
+
+def fpowi(base: Any, exp: Any, *, fastmath: Any = None) -> Any:
+    """A float to an integer power."""
+    (base,), (exp,) = arith.alike("fpowi", base), arith.alike("fpowi's exponent", exp, real=False)
+    size = powf(abs(base).to(n.Float64 if base.dtype is n.Float64 else n.Float32), exp, fastmath=fastmath).to(
+        base.dtype
+    )
+    return (exp & 1).select(copysign(size, base), size)
+
+
+def ipowi(base: Any, exp: Any) -> Any:
+    """``base ** exp`` on integers. It wraps; a negative power is truncated toward zero."""
+    base, exp = arith.alike("ipowi", base, exp, real=False)
+    return base**exp
+
+
+def atan2(y: Any, x: Any, *, fastmath: Any = None) -> Any:
+    """The angle of the point ``(x, y)``."""
+    return _apply("atan2", y, x, fastmath=fastmath)
+
+
+def copysign(mag: Any, sign: Any, *, fastmath: Any = None) -> Any:
+    """The magnitude of ``mag`` with the sign of ``sign``."""
+    return _apply("copysign", mag, sign, fastmath=fastmath)
+
+
+def fma(a: Any, b: Any, c: Any, *, fastmath: Any = None) -> Any:
+    """``a * b + c``, rounded once."""
+    return _apply("fma", a, b, c, fastmath=fastmath, least_width=16)
+
+
+def clampf(x: Any, lo: Any, hi: Any, *, fastmath: Any = None) -> Any:
+    """``x`` limited to ``[lo, hi]``. NaN propagates."""
+    x, lo, hi = arith.alike("clampf", x, lo, hi)
+    return arith.maximumf(arith.minimumf(x, hi, fastmath), lo, fastmath)
+
+
+def absi(x: Any) -> Any:
+    """The magnitude of an integer."""
+    return abs(*arith.alike("absi", x, real=False))
+
+
+def ctlz(x: Any) -> Any:
+    """The number of leading zero bits."""
+    return semantics.apply("math.ctlz", *arith.alike("ctlz", x, real=False))
+
+
+def cttz(x: Any) -> Any:
+    """The number of trailing zero bits."""
+    return semantics.apply("math.cttz", *arith.alike("cttz", x, real=False))
+
+
+def ctpop(x: Any) -> Any:
+    """The number of one bits."""
+    return semantics.apply("math.ctpop", *arith.alike("ctpop", x, real=False))
+
+
+def isnan(x: Any, *, fastmath: Any = None) -> Any:
+    """Whether ``x`` is NaN."""
+    (x,) = arith.alike("isnan", x)
+    return x != x
+
+
+def isinf(x: Any, *, fastmath: Any = None) -> Any:
+    """Whether ``x`` is infinite."""
+    return abs(*arith.alike("isinf", x)) == math.inf
+
+
+def isfinite(x: Any, *, fastmath: Any = None) -> Any:
+    """Whether ``x`` is neither infinite nor NaN."""
+    return abs(*arith.alike("isfinite", x)) < math.inf
+
+
+def isnormal(x: Any, *, fastmath: Any = None) -> Any:
+    """Whether ``x`` is finite, and neither zero nor subnormal."""
+    (x,) = arith.alike("isnormal", x)
+    return isfinite(x) & (abs(x) >= x.dtype(float(ml_dtypes.finfo(x.dtype.numpy_dtype).smallest_normal)))

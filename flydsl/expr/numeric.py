@@ -1,0 +1,315 @@
+"""Scalar types, and the operators that scalars and vectors share. The rules are in ``semantics`` and ``convert``."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ..ir import builder
+from ..ir.builder import Value
+from ..layout import Dynamic, IntTuple
+from . import convert, semantics
+from .structure import Leaf
+
+__all__ = [
+    "BFloat16", "Boolean", "Float", "Float4E2M1FN", "Float6E2M3FN", "Float6E3M2FN", "Float8E4M3", "Float8E4M3B11FNUZ",
+    "Float8E4M3FN", "Float8E4M3FNUZ", "Float8E5M2", "Float8E5M2FNUZ", "Float8E8M0FNU", "Float16", "Float32", "Float64",
+    "Index", "Int4", "Int8", "Int16", "Int32", "Int64", "Int128", "Integer", "Numeric", "NumericMeta", "Uint8",
+    "Uint16", "Uint32", "Uint64", "Uint128", "as_numeric",
+]  # fmt: skip
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
+    def apply(self: Any, other: Any) -> Any:
+        if not isinstance(other, Operand | int | float | np.number | np.bool_):
+            if not (isinstance(other, IntTuple) and other.is_leaf):
+                return NotImplemented
+            other = other.tree
+        return semantics.binary(name, other, self) if reflected else semantics.binary(name, self, other)
+
+    return apply
+
+
+def _both(name: str) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
+    return _operator(name), _operator(name, reflected=True)
+
+
+class Operand(Leaf):
+    """A scalar or a vector."""
+
+    __slots__ = ("_value",)
+    __array_ufunc__ = None  # NumPy scalars defer to the operators below
+    _value: Any
+    dtype: NumericMeta
+    _lanes: int | None = None
+
+    def _like(self, value: Value, dtype: NumericMeta) -> Any:
+        """An operand of this shape."""
+        return dtype(value)
+
+    __add__, __radd__ = _both("add")
+    __sub__, __rsub__ = _both("sub")
+    __mul__, __rmul__ = _both("mul")
+    __truediv__, __rtruediv__ = _both("truediv")
+    __floordiv__, __rfloordiv__ = _both("floordiv")
+    __mod__, __rmod__ = _both("mod")
+    __pow__, __rpow__ = _both("pow")
+    __lshift__, __rlshift__ = _both("lshift")
+    __rshift__, __rrshift__ = _both("rshift")
+    __and__, __rand__ = _both("and_")
+    __or__, __ror__ = _both("or_")
+    __xor__, __rxor__ = _both("xor")
+    __lt__, __le__, __gt__, __ge__ = map(_operator, ("lt", "le", "gt", "ge"))
+    __eq__, __ne__ = _operator("eq"), _operator("ne")
+
+    def __hash__(self) -> int:
+        return hash(self._value)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    def __pos__(self) -> Any:
+        return self
+
+    def __neg__(self) -> Any:
+        return semantics.negate(self)
+
+    def __abs__(self) -> Any:
+        return semantics.absolute(self)
+
+    def __invert__(self) -> Any:
+        return self ^ self.dtype(-1)
+
+    def to(self, dtype: Any, *, rounding_mode: Any = None) -> Any:
+        """Convert to another scalar type, lane by lane; a static scalar also converts to ``int``, ``float``, ``bool``.
+
+        Integers extend by the source's signedness, or wrap. Floats become integers toward zero, saturating, with NaN
+        as 0. Floats round to nearest even unless ``rounding_mode`` says otherwise.
+        """
+        return dtype(self) if dtype in (int, float, bool) else convert.cast(self, scalar_type(dtype), rounding_mode)
+
+    def bitcast(self, dtype: NumericMeta) -> Any:
+        """The same bits as another type of equal width."""
+        return convert.reinterpret(self, scalar_type(dtype))
+
+    def select(self, a: Any, b: Any) -> Any:
+        """``a`` where this is true, else ``b``. Both are evaluated, and converted to their common type."""
+        return semantics.select(self, a, b)
+
+    def ir_value(self) -> Any:
+        """An equivalent run-time value."""
+        return self._holding(self._ir(), (self,))
+
+
+class NumericMeta(type):
+    """The type of the scalar types.
+
+    Attributes:
+        width: the number of bits.
+        signed: ``None`` for floats.
+        numpy_dtype: the NumPy or ``ml_dtypes`` counterpart, if there is one.
+    """
+
+    width: int
+    signed: bool | None
+    numpy_dtype: Any
+    _name: str  # as in "bf16"
+    _mlir: str  # the type of its SSA values; storage formats are held as integers
+
+    log_width = property(lambda cls: (cls.width - 1).bit_length())
+    is_float = property(lambda cls: cls.signed is None)
+    is_integer = property(lambda cls: cls.signed is not None)
+    zero = property(lambda cls: cls(0))
+    ir_type = property(lambda cls: cls)
+    _is_storage = property(lambda cls: cls.signed is None and cls.width <= 8)
+
+
+class Numeric(Operand, metaclass=NumericMeta):
+    """A scalar: *static* if its value is known while tracing, else *dynamic*. ``Type(x)`` converts ``x``."""
+
+    __slots__ = ()
+
+    def __init__(self, x: Any = 0) -> None:
+        if isinstance(x, Value):
+            self._value = x
+            return
+        if isinstance(x, IntTuple) and x.is_leaf:
+            x = x.tree
+        if isinstance(x, Numeric):
+            x = x._value if x.is_static() else convert.cast(x, self.dtype)._value
+        self._value = x if isinstance(x, Value) else convert.fold(x, self.dtype)
+
+    dtype = property(type)
+
+    @property
+    def value(self) -> Any:
+        """The Python number, or for a dynamic scalar the scalar itself."""
+        return self._value if self.is_static() else self
+
+    def is_static(self) -> bool:
+        return not isinstance(self._value, Value)
+
+    def _ir(self) -> Value:
+        return convert.constant(self) if self.is_static() else self._value
+
+    def _kind(self) -> Hashable:
+        return self.dtype
+
+    def _holding(self, value: Value, like: tuple[Any, ...] = ()) -> Any:
+        return self.dtype(value)
+
+    def _known(self, use: str) -> Any:
+        if not self.is_static():
+            raise RuntimeError(f"a run-time {self.dtype.__name__} cannot be used as {use}")
+        return self._value
+
+    def __bool__(self) -> bool:
+        hint = "`if`, `while`, `and` and `or` take one only in a @flyc.kernel or @flyc.jit function; or use .select"
+        return bool(self._known(f"a Python bool: {hint}"))
+
+    def __int__(self) -> int:
+        return int(self._known("a Python int: convert it with .to(fx.Int32)"))
+
+    def __float__(self) -> float:
+        return float(self._known("a Python float: convert it with .to(fx.Float32), and use fx.math on it"))
+
+    def __str__(self) -> str:
+        return "?"
+
+    def __repr__(self) -> str:
+        shown = self._value if self.is_static() else "?"
+        return f"{self.dtype.__name__}({np.float32(shown) if self.dtype is Float32 and self.is_static() else shown!s})"
+
+
+class Integer(Numeric, Dynamic):
+    """The base of the integer types. They wrap on overflow; ``//`` and ``%`` are Python's."""
+
+    __slots__ = ("_divisor",)
+    _divisor: int
+
+    def __init__(self, x: Any = 0) -> None:
+        super().__init__(x)
+        self._divisor = x._divisor if isinstance(x, Integer) and x.dtype.width <= self.dtype.width else 1
+
+    @property
+    def divisibility(self) -> int:
+        """A number that is known to divide this one."""
+        return abs(self._value) if self.is_static() else self._divisor
+
+    def _multiple_of(self, divisor: int) -> Any:
+        """Record a fact about a scalar that has just been made."""
+        self._divisor = divisor or 1
+        return self
+
+    def _holding(self, value: Value, like: tuple[Any, ...] = ()) -> Any:
+        return self.dtype(value)._multiple_of(math.gcd(*(each.divisibility for each in like)))
+
+    def __index__(self) -> int:
+        hint = "an index into a Python sequence, or a bound of range_constexpr; index a tensor or a Vector instead"
+        return operator.index(self._known(hint))
+
+
+class Float(Numeric):
+    """The base of the float types. Those of 8 bits or fewer are storage formats, and compute through ``Float32``."""
+
+    __slots__ = ()
+
+
+class Boolean(Integer):
+    """A truth value. ``Boolean(x)`` tests ``x != 0``. It takes a byte in memory."""
+
+    __slots__ = ()
+    width, signed, numpy_dtype, _name, _mlir = 1, False, np.bool_, "i1", "i1"
+
+    def require(self, message: str, *details: Any) -> None:
+        """State that this holds. Host functions and the CPU back end check it; a GPU does not.
+
+        Up to three integers in ``details`` fill the message's ``{}``.
+        """
+        if not details:
+            message = message.replace("{", "{{").replace("}", "}}")
+        if len(details) > 3:
+            raise ValueError(f"a requirement's message takes at most 3 details, got {len(details)}")
+        message.format(*[0] * len(details))  # a malformed message fails now, and not when it is needed
+        if not (self.is_static() and self._value):
+            operands = [self._ir(), *(Int64(detail)._ir() for detail in details)]
+            builder.current().op("fly.require", operands, (), {"message": message})
+
+
+def _integer(name: str, width: int, signed: bool) -> Any:
+    numpy_name = f"{'' if signed else 'u'}int{width}"
+    numpy_dtype = getattr(np, numpy_name, None) or getattr(ml_dtypes, numpy_name, None)
+    short, doc = f"{'i' if signed else 'u'}{width}", f"{'A signed' if signed else 'An unsigned'} {width}-bit integer."
+    return _define(
+        name, Integer, doc, width=width, signed=signed, numpy_dtype=numpy_dtype, _name=short, _mlir=f"i{width}"
+    )
+
+
+def _float(name: str, short: str, numpy_dtype: Any) -> Any:
+    info = ml_dtypes.finfo(numpy_dtype)
+    doc = f"A {info.bits}-bit float with {info.nexp} exponent and {info.nmant} fraction bits."
+    mlir = short if info.bits > 8 else f"i{info.bits}"
+    return _define(name, Float, doc, width=info.bits, signed=None, numpy_dtype=numpy_dtype, _name=short, _mlir=mlir)
+
+
+def _define(name: str, base: type, doc: str, **attributes: Any) -> Any:
+    return NumericMeta(name, (base,), {"__slots__": (), "__doc__": doc, "__module__": __name__, **attributes})
+
+
+Int4, Int8, Int16, Int32, Int64, Int128 = (_integer(f"Int{n}", n, True) for n in (4, 8, 16, 32, 64, 128))
+Uint8, Uint16, Uint32, Uint64, Uint128 = (_integer(f"Uint{n}", n, False) for n in (8, 16, 32, 64, 128))
+Index = _integer("Index", 64, False)
+Float16 = _float("Float16", "f16", np.float16)
+BFloat16 = _float("BFloat16", "bf16", ml_dtypes.bfloat16)
+Float32 = _float("Float32", "f32", np.float32)
+Float64 = _float("Float64", "f64", np.float64)
+Float8E5M2 = _float("Float8E5M2", "f8E5M2", ml_dtypes.float8_e5m2)
+Float8E5M2FNUZ = _float("Float8E5M2FNUZ", "f8E5M2FNUZ", ml_dtypes.float8_e5m2fnuz)
+Float8E4M3 = _float("Float8E4M3", "f8E4M3", ml_dtypes.float8_e4m3)
+Float8E4M3FN = _float("Float8E4M3FN", "f8E4M3FN", ml_dtypes.float8_e4m3fn)
+Float8E4M3FNUZ = _float("Float8E4M3FNUZ", "f8E4M3FNUZ", ml_dtypes.float8_e4m3fnuz)
+Float8E4M3B11FNUZ = _float("Float8E4M3B11FNUZ", "f8E4M3B11FNUZ", ml_dtypes.float8_e4m3b11fnuz)
+Float8E8M0FNU = _float("Float8E8M0FNU", "f8E8M0FNU", ml_dtypes.float8_e8m0fnu)
+Float6E2M3FN = _float("Float6E2M3FN", "f6E2M3FN", ml_dtypes.float6_e2m3fn)
+Float6E3M2FN = _float("Float6E3M2FN", "f6E3M2FN", ml_dtypes.float6_e3m2fn)
+Float4E2M1FN = _float("Float4E2M1FN", "f4E2M1FN", ml_dtypes.float4_e2m1fn)
+
+SCALAR_TYPES: list[Any] = [*Integer.__subclasses__(), *Float.__subclasses__()]
+SIGNED = {dtype.width: dtype for dtype in (Int4, Int8, Int16, Int32, Int64, Int128)}
+UNSIGNED = {dtype.width: dtype for dtype in (Uint8, Uint16, Uint32, Uint64, Uint128)}
+
+
+def scalar_type(dtype: Any) -> NumericMeta:
+    if not (isinstance(dtype, NumericMeta) and hasattr(dtype, "width")):
+        raise TypeError(f"expected a scalar type such as fx.Float32, got {dtype!r}")
+    return dtype
+
+
+def literal_type(x: Any) -> NumericMeta:
+    """The type of a scalar, of a vector's lanes, or of a Python number."""
+    if isinstance(x, Operand):
+        return x.dtype
+    if isinstance(x, bool | np.bool_):
+        return Boolean
+    if isinstance(x, int | np.integer):
+        return (
+            Int32 if -(2**31) <= x < 2**31 else Int64 if -(2**63) <= x < 2**63 else Uint64 if 0 < x < 2**64 else Int128
+        )
+    if isinstance(x, float | np.floating):
+        return Float32
+    if isinstance(x, IntTuple) and x.is_leaf:
+        return literal_type(x.tree)
+    raise TypeError(f"expected a number, got {x!r} ({type(x).__name__})")
+
+
+def as_numeric(value: Any) -> Any:
+    """A Python number as a static ``Boolean``, ``Int32``, ``Int64`` or ``Float32``. A typed value is returned as is."""
+    return value if isinstance(value, Operand) else literal_type(value)(value)

@@ -1,0 +1,105 @@
+"""The copy atoms of Ampere: ``cp.async`` and ``ldmatrix``, and Hopper's ``stmatrix``."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...isa import cp_async, matrix
+from ...layout import Layout, recast_layout
+from ..copy_atom import CopyOp, check_same_width
+from ..enum import AddressSpace
+from ..numeric import Int32
+from ..tensor import Tensor
+from ..vector import Vector
+from .operands import address_in, static_count, words
+
+__all__ = ["CpAsync", "LdMatrix", "StMatrix", "cp_async_commit", "cp_async_wait"]
+
+
+class CpAsync(CopyOp):
+    """An asynchronous copy of 32, 64 or 128 bits from global to shared memory.
+
+    With ``zero_fill``, a false predicate writes zeros instead of skipping the copy. The state ``src_bytes`` reads only
+    that many bytes, and fills the rest with zeros.
+    """
+
+    fields = ("src_bytes",)
+
+    def __init__(self, bit_size: int = 128, zero_fill: bool = False) -> None:
+        if bit_size not in (32, 64, 128):
+            raise ValueError(f"cp.async moves 32, 64 or 128 bits, got {bit_size!r}")
+        self.bit_size, self.zero_fill = bit_size, zero_fill
+
+    def call(self, src: Tensor, dst: Tensor, pred: Any, **state: Any) -> None:
+        if pred is not None and self.zero_fill:
+            pred, state = None, {"src_bytes": pred.select(state.get("src_bytes", self.bit_size // 8), 0)}
+        super().call(src, dst, pred, **state)
+
+    def move(self, src: Tensor, dst: Tensor, **state: Any) -> None:
+        check_same_width(self, src, dst)
+        target = address_in(AddressSpace.Shared, dst._pointer_at(), self)
+        source = address_in(AddressSpace.Global, src._pointer_at(), self)
+        cp_async.CpAsync(self.bit_size // 8)(target, source, Int32(state.get("src_bytes", self.bit_size // 8))._ir())
+
+
+def cp_async_commit() -> None:
+    """Close the group of :class:`CpAsync` copies that this thread has issued since the last one."""
+    cp_async.CpAsyncCommit()()
+
+
+def cp_async_wait(pending: int = 0) -> None:
+    """Wait until at most ``pending`` of this thread's groups are in flight. Others' copies need a barrier too."""
+    cp_async.CpAsyncWait(static_count(pending, "pending", range(64)))()
+
+
+class _MatrixCopy(CopyOp):
+    threads, structured = 32, True
+
+    def __init__(self, count: int = 4, transpose: bool = False) -> None:
+        if count not in (1, 2, 4):
+            raise ValueError(f"{type(self).__name__} moves 1, 2 or 4 matrices, got {count!r}")
+        self.count, self.transpose = count, bool(transpose)
+
+    bit_size = property(lambda self: 32 * self.count)
+
+    def _sides(self, val_bits: int) -> tuple[Layout, Layout]:
+        """The layouts of memory and of the registers. A lane names a row of 128 bits, and holds 32 of each matrix."""
+        if val_bits > 32 or (self.transpose and val_bits > 16):
+            raise ValueError(f"{self} would split values of {val_bits} bits")
+        rows = Layout(((8 * self.count, 4 // self.count), 128), ((128, 0), 1))
+        held = Layout((32, (32, self.count)), (32, (1, 1024)))
+        if self.transpose:
+            held = Layout(((4, 8), (16, 2, self.count)), ((256, 16), (1, 128, 1024)))
+        return recast_layout(rows, 1, val_bits), recast_layout(held, 1, val_bits)
+
+    def _row(self, tensor: Tensor) -> Any:
+        if tensor._run() * tensor.dtype.width % 128:
+            raise ValueError(
+                f"{self} needs rows of 16 contiguous bytes in shared memory, but this thread's is {tensor}"
+            )
+        return address_in(AddressSpace.Shared, tensor._pointer_at(), self)
+
+
+class LdMatrix(_MatrixCopy):
+    """``ldmatrix``: a warp loads ``count`` matrices of 8 rows of 16 bytes from shared memory into MMA fragments."""
+
+    def layouts(self, val_bits: int) -> tuple[Layout, Layout, Layout]:
+        rows, held = self._sides(val_bits)
+        return rows, held, held
+
+    def move(self, src: Tensor, dst: Tensor, **state: Any) -> None:
+        check_same_width(self, src, dst)
+        loaded = matrix.LoadMatrix(self.count, self.transpose)(self._row(src))
+        dst.store(Vector.from_elements(map(Int32, loaded)).bitcast(dst.dtype))
+
+
+class StMatrix(_MatrixCopy):
+    """``stmatrix``: the reverse of :class:`LdMatrix`. It needs sm_90."""
+
+    def layouts(self, val_bits: int) -> tuple[Layout, Layout, Layout]:
+        rows, held = self._sides(val_bits)
+        return held, rows, held
+
+    def move(self, src: Tensor, dst: Tensor, **state: Any) -> None:
+        check_same_width(self, src, dst)
+        matrix.StoreMatrix(self.count, self.transpose)(self._row(dst), *words(src))

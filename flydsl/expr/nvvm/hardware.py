@@ -1,0 +1,104 @@
+"""Single instructions: barriers, clusters, registers, dependent launch and byte permutes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...errors import CompileError
+from ...ir import builder
+from ...isa import bits, cluster, sync, warp
+from ..enum import AddressSpace
+from ..numeric import Boolean, Int32
+from ..pointer import Pointer
+from ..vector import Vector, value_type
+from .operands import address_in, static_count
+
+__all__ = [
+    "byte_permute", "cluster_barrier", "cluster_load", "cluster_rank", "elect_one", "fence_proxy_async",
+    "grid_dependency_wait", "launch_dependents", "named_barrier", "named_barrier_arrive", "setmaxnreg_dec",
+    "setmaxnreg_inc",
+]  # fmt: skip
+
+
+def named_barrier(number: Any, threads: Any) -> None:
+    """Wait at one of the barriers 1 to 15 until ``threads`` threads, whole warps, are there. 0 is the block's own."""
+    _named_barrier(number, threads, wait=True)
+
+
+def named_barrier_arrive(number: Any, threads: Any) -> None:
+    """Count towards a :func:`named_barrier` without waiting."""
+    _named_barrier(number, threads, wait=False)
+
+
+def _named_barrier(number: Any, threads: Any, wait: bool) -> None:
+    for value, what, allowed in ((number, "a barrier's number", range(16)), (threads, "threads", range(32, 1025, 32))):
+        if Int32(value).is_static():
+            static_count(int(value), what, allowed)
+    sync.NamedBarrier(wait)(Int32(number)._ir(), Int32(threads)._ir())
+
+
+def elect_one() -> Any:
+    """True in one lane of the warp, which must call it as a whole."""
+    return Boolean(*warp.Elect()())
+
+
+def fence_proxy_async() -> None:
+    """Make this thread's writes to shared memory visible to TMA and ``wgmma``. A barrier must follow."""
+    sync.FenceProxyAsync()()
+
+
+def _setmaxnreg(increase: bool, count: int) -> None:
+    attributes = builder.current_kernel("setmaxnreg").attributes
+    if "fly.block" not in attributes:
+        raise CompileError("setmaxnreg needs a static block size")
+    attributes.setdefault("fly.min_blocks", 1)  # without a cap on registers at entry, ptxas ignores the instruction
+    sync.SetMaxRegisters(increase, static_count(count, "a register count", range(24, 257, 8)))()
+
+
+def setmaxnreg_dec(count: int) -> None:
+    """Give up registers, down to ``count`` a thread. A whole warpgroup calls it."""
+    _setmaxnreg(False, count)
+
+
+def setmaxnreg_inc(count: int) -> None:
+    """Take registers that other warpgroups gave up, up to ``count`` a thread. A whole warpgroup calls it."""
+    _setmaxnreg(True, count)
+
+
+def cluster_rank() -> Any:
+    """The block's position in its cluster, x fastest."""
+    return Int32(*cluster.ClusterRank()())
+
+
+def cluster_barrier() -> None:
+    """Wait for all threads of the cluster. What they wrote before it, each can read after it."""
+    cluster.ClusterBarrier()()
+
+
+def cluster_load(pointer: Pointer, block: Any, dtype: Any = None) -> Any:
+    """``pointer.load(dtype)`` from the shared memory of another block of the cluster: 4, 8 or 16 aligned bytes."""
+    element, lanes = value_type(dtype or pointer.dtype)
+    if element.width * (lanes or 1) not in (32, 64, 128):
+        raise TypeError(f"cluster_load reads 4, 8 or 16 bytes, got {lanes or 1} x {element.__name__}")
+    (remote,) = cluster.MapShared()(address_in(AddressSpace.Shared, pointer, "cluster_load"), Int32(block)._ir())
+    loaded = cluster.ClusterLoad(element.width * (lanes or 1) // 32)(remote)
+    vector = Vector.from_elements(map(Int32, loaded)).bitcast(element)
+    return vector if lanes else vector[0]
+
+
+def grid_dependency_wait() -> None:
+    """In a kernel launched with ``dependent=True``, wait until the kernel before it is complete and its writes show."""
+    sync.GridDependency("wait")()
+
+
+def launch_dependents() -> None:
+    """Let the next kernel start once every block has said so, if it is launched with ``dependent=True``."""
+    sync.GridDependency("launch_dependents")()
+
+
+def byte_permute(low: Any, high: Any, selector: Any) -> Any:
+    """``prmt``: byte ``i`` of the ``Int32`` result is the byte of ``high:low`` that nibble ``i`` of ``selector`` names.
+
+    A nibble of 8 or more spreads that byte's sign bit instead.
+    """
+    return Int32(*bits.BytePermute()(*(Int32(word)._ir() for word in (low, high, selector))))

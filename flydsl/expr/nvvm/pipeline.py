@@ -1,0 +1,114 @@
+"""Mbarriers, and the ring of stages between a producer and its consumers that is built from them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from ...ir.builder import Value
+from ...isa import cluster, mbarrier
+from ..control import when
+from ..enum import AddressSpace
+from ..gpu import barrier, thread_idx
+from ..numeric import Int32, Int64
+from ..pointer import Pointer, recast_iter
+from ..shared_memory import make_smem_tensor
+from ..structure import Composite
+from .hardware import cluster_barrier
+from .operands import address_in, static_count
+
+__all__ = ["Mbarrier", "Pipeline", "PipelineState", "mbarrier_init_fence"]
+
+
+class Mbarrier(Composite):
+    """A barrier in 8 bytes of shared memory. A *phase* ends when all its arrivals, and all the bytes announced, are in.
+
+    ``barrier[i]`` is the ``i``-th of an array that starts here.
+    """
+
+    def __init__(self, pointer: Pointer) -> None:
+        self._pointer = recast_iter(Int64, pointer)
+
+    @staticmethod
+    def allocate(count: int = 1) -> Mbarrier:
+        """The first of ``count`` new barriers. They are not initialised."""
+        return Mbarrier(make_smem_tensor(count, Int64, alignment=8)._pointer)
+
+    def __getitem__(self, index: Any) -> Mbarrier:
+        return Mbarrier(self._pointer + index)
+
+    def _address(self) -> Value:
+        return address_in(AddressSpace.Shared, self._pointer, "an mbarrier")
+
+    def init(self, arrivals: Any) -> None:
+        """Start phase 0. One thread does this; then come :func:`mbarrier_init_fence` and a barrier."""
+        mbarrier.MbarrierInit()(self._address(), Int32(arrivals)._ir())
+
+    def arrive(self, *, expect_bytes: Any = None, block: Any = None) -> None:
+        """Count one arrival, and announce bytes that TMA will bring. ``block`` picks another block of the cluster."""
+        address = self._address() if block is None else cluster.MapShared()(self._address(), Int32(block)._ir())[0]
+        mbarrier.MbarrierArrive(block is not None)(
+            address, *([] if expect_bytes is None else [Int32(expect_bytes)._ir()])
+        )
+
+    def wait(self, parity: Any) -> None:
+        """Wait until the phase with this parity has ended. On a new barrier, parity 1 counts as ended."""
+        mbarrier.MbarrierWait()(self._address(), Int32(parity)._ir())
+
+
+def mbarrier_init_fence() -> None:
+    """Make this thread's :meth:`Mbarrier.init` calls visible to TMA and to the cluster."""
+    mbarrier.MbarrierInitFence()()
+
+
+class PipelineState(NamedTuple):
+    """A position in a :class:`Pipeline`'s ring: a stage, and the parity of the lap."""
+
+    stage: Any = 0
+    phase: Any = 0
+
+
+class Pipeline(Composite):
+    """A ring of stages in shared memory. Every thread of the block constructs it, which ends with a barrier.
+
+    The producer does ``acquire``, copies, and steps on; a consumer does ``wait``, computes, ``release``, and steps on::
+
+        state = PipelineState()
+        for k in range(steps):
+            fx.copy(tma, boxes[None, k], tiles[None, None, state.stage], mbarrier=ring.acquire(state, tma.nbytes))
+            state = ring.next(state)
+
+    Args:
+        releases: how many calls of :meth:`release` free a stage.
+        cluster: whether other blocks of the cluster signal this ring, and so must be waited for as well.
+    """
+
+    def __init__(self, stages: int, releases: int, *, cluster: bool = False) -> None:
+        self.stages = static_count(stages, "stages", range(1, 65))
+        self._full, self._empty = Mbarrier.allocate(stages), Mbarrier.allocate(stages)
+        x, y, z = thread_idx
+        with when(x | y | z == 0):
+            for stage in range(stages):
+                self._full[stage].init(1)
+                self._empty[stage].init(releases)
+            mbarrier_init_fence()
+        (cluster_barrier if cluster else barrier)()
+
+    def next(self, state: PipelineState) -> PipelineState:
+        """The position after ``state``."""
+        stage = Int32(state.stage) + 1
+        wraps = stage == self.stages
+        return PipelineState(wraps.select(0, stage), Int32(state.phase) ^ wraps)
+
+    def acquire(self, state: PipelineState, nbytes: Any) -> Mbarrier:
+        """In one thread, wait until the stage is free. Returns the barrier for loads of ``nbytes`` in all."""
+        self._empty[state.stage].wait(state.phase ^ 1)
+        self._full[state.stage].arrive(expect_bytes=nbytes)
+        return self._full[state.stage]
+
+    def wait(self, state: PipelineState) -> None:
+        """Wait until the stage is full."""
+        self._full[state.stage].wait(state.phase)
+
+    def release(self, state: PipelineState, *, block: Any = None) -> None:
+        """Say that this consumer is done with the stage, to this block's producer or to another's."""
+        self._empty[state.stage].arrive(block=block)

@@ -1,0 +1,276 @@
+"""Typed pointers into global, shared and register memory."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Hashable
+from typing import Any
+
+from ..errors import CompileError
+from ..ir import builder, types
+from ..ir.builder import Value
+from ..ir.types import Syntax, shaped
+from ..layout import Swizzle, static, to_tree
+from .enum import AddressSpace
+from .numeric import Boolean, Int32, Int64, Integer, NumericMeta, Uint8, scalar_type
+from .structure import Leaf
+from .vector import Vector, value_type
+
+__all__ = [
+    "Pointer", "PointerType", "apply_swizzle", "inttoptr", "is_generic_address_space", "is_target_address_space",
+    "ptr_load", "ptr_store", "ptrtoint", "recast_iter",
+]  # fmt: skip
+
+POINTER_TYPES = {
+    AddressSpace.Generic: types.GLOBAL,
+    AddressSpace.Global: types.GLOBAL,
+    AddressSpace.Shared: types.SHARED,
+    AddressSpace.Register: types.REGISTER,
+}
+_RUN_TIME_INDEX = Syntax("array<i32: -2147483648>")
+_WIDEST_ACCESS = 16
+
+
+def stored_bits(dtype: NumericMeta) -> int:
+    return 8 if dtype is Boolean else dtype.width
+
+
+def natural_alignment(dtype: NumericMeta) -> int:
+    return max(1, dtype.width // 8)
+
+
+def checked_alignment(alignment: Any) -> int:
+    if type(alignment) is not int or alignment < 1 or alignment & alignment - 1:
+        raise ValueError(f"an alignment is a number of bytes and a power of two, got {alignment!r}")
+    return alignment
+
+
+@dataclasses.dataclass(frozen=True)
+class PointerType:
+    """An element type, an address space and an alignment in bytes."""
+
+    element_type: NumericMeta
+    address_space: AddressSpace
+    alignment: int
+
+    @classmethod
+    def get(cls, elem_ty: NumericMeta, address_space: Any = None, alignment: int | None = None) -> PointerType:
+        """The type of a pointer that is by default global, and aligned to its element."""
+        space = AddressSpace.Global if address_space is None else AddressSpace(address_space)
+        return cls(scalar_type(elem_ty), space, checked_alignment(alignment or natural_alignment(elem_ty)))
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Pointer(Leaf):
+    """The address of an element. ``p + n`` moves by ``n`` elements; ``p[i]`` reads one, and ``p[i] = v`` writes it."""
+
+    dtype: NumericMeta
+    address_space: AddressSpace
+    _base: Value
+    _base_alignment: int
+    _bits: int = 0  # a static offset, which stays apart so that it ends up in the instruction
+    _swizzle: Swizzle | None = None
+    _extent: int | None = None  # for registers: the bytes at the base,
+    _moved: Any = 0  # and the run-time part of the offset into them
+
+    element_type = value_type = property(lambda self: self.dtype, doc="The same as ``dtype``.")
+    memspace = property(lambda self: self.address_space, doc="The same as ``address_space``.")
+
+    @property
+    def alignment(self) -> int:
+        """The number of bytes that the address of an access is known to be a multiple of."""
+        swizzled = 1 << self._swizzle.base if self._swizzle else 0
+        return math.gcd(self._base_alignment, self._bits // 8, swizzled)
+
+    @property
+    def type(self) -> PointerType:
+        """The element type, the address space and the alignment."""
+        return PointerType(self.dtype, self.address_space, self.alignment)
+
+    def _text(self) -> str:
+        return f"{self.dtype._name}, {self.address_space.name.lower()}"
+
+    def __repr__(self) -> str:
+        aligned = f", align<{self.alignment}>" if self.alignment != natural_alignment(self.dtype) else ""
+        return f"Pointer<{self._text()}{aligned}>"
+
+    def _ir(self) -> Value:
+        if self._bits % 8:
+            raise TypeError(f"this {self.dtype.__name__} pointer is inside a byte; move it by whole bytes")
+        offset = self._bits // 8 + self._moved
+        return self._base if type(offset) is int and offset == 0 else _advance(self._base, offset, self.address_space)
+
+    def _kind(self) -> Hashable:
+        """Pointers into different register tensors cannot be merged: their bounds would be lost."""
+        return (
+            Pointer,
+            self.dtype,
+            self.address_space,
+            self._swizzle,
+            self._extent and (self._base, self._bits, id(self._moved)),
+        )
+
+    def _holding(self, value: Value, like: tuple[Any, ...] = ()) -> Pointer:
+        if self._extent is not None:
+            return self
+        known = [math.gcd(each._base_alignment, each._bits // 8) for each in like]
+        least = math.gcd(natural_alignment(self.dtype), self.alignment)
+        return Pointer(self.dtype, self.address_space, value, min(known, default=least), _swizzle=self._swizzle)
+
+    def __add__(self, offset: Any) -> Pointer:
+        offset, bits = to_tree(offset), stored_bits(self.dtype)
+        if type(offset) is int:
+            return dataclasses.replace(self, _bits=self._bits + offset * bits) if offset else self
+        if not isinstance(offset, Integer):
+            raise TypeError(f"a pointer moves by an integer, got {offset!r}")
+        if offset.divisibility * bits % 8:
+            raise TypeError(f"a {self.dtype.__name__} pointer moves by whole bytes: recast it to Uint8 first")
+        step, index = offset.divisibility * bits // 8, _index_type(self.address_space)(offset)
+        nbytes = index * (bits // 8) if bits % 8 == 0 else index * bits >> 3
+        moved = dataclasses.replace(self, _base_alignment=math.gcd(self._base_alignment, step))
+        if self._extent is not None:
+            return dataclasses.replace(moved, _moved=nbytes + self._moved)
+        return dataclasses.replace(moved, _base=_advance(self._base, nbytes, self.address_space))
+
+    __radd__ = __add__
+
+    def __sub__(self, offset: Any) -> Pointer:
+        return self + -to_tree(offset)
+
+    def aligned(self, nbytes: int) -> Pointer:
+        """This pointer, with the promise that it is a multiple of ``nbytes``. The CPU back end checks each access."""
+        if checked_alignment(nbytes) <= self.alignment or self._extent is not None:
+            return self
+        return Pointer(self.dtype, self.address_space, self._ir(), nbytes, _swizzle=self._swizzle)
+
+    def view(self, layout: Any) -> Any:
+        """``make_view(self, layout)``."""
+        from .tensor import make_view
+
+        return make_view(self, layout)
+
+    def _address(self, nbytes: int) -> Value:
+        """The operand of an access of ``nbytes``."""
+        if self._extent is None:
+            if not builder.current().is_kernel:
+                raise CompileError("a @flyc.jit function runs on the host: only a kernel can access a tensor's memory")
+        else:
+            offset = self._bits // 8 + self._moved
+            message = f"out-of-bounds access of {nbytes} bytes at byte {{}} of a register tensor of {self._extent}"
+            if type(offset) is not int:
+                ((offset >= 0) & (offset <= self._extent - nbytes)).require(message, offset)
+            elif not 0 <= offset <= self._extent - nbytes:
+                raise IndexError(message.format(offset))
+        if self._swizzle is None:
+            return self._ir()
+        plain = ptrtoint(self)
+        return _advance(self._ir(), self._swizzle(plain) - plain, self.address_space)
+
+    def _access(self, dtype: NumericMeta, lanes: int | None) -> tuple[Value, int]:
+        nbytes, spare = divmod(stored_bits(dtype) * (lanes or 1), 8)
+        if spare:
+            raise TypeError(f"memory is accessed in whole bytes, but this is {lanes or 1} x {dtype.__name__}")
+        if self._swizzle and nbytes > 1 << self._swizzle.base:
+            raise ValueError(f"{self._swizzle.text} keeps only {1 << self._swizzle.base} bytes together, not {nbytes}")
+        return self._address(nbytes), min(self.alignment, _WIDEST_ACCESS)
+
+    def load(self, dtype: Any = None) -> Any:
+        """Read the bytes here as a scalar type, by default the pointer's, or as a vector type."""
+        element, lanes = value_type(dtype or self.dtype)
+        address, alignment = self._access(element, lanes)
+        held = Uint8 if element.width < 8 else element
+        count = lanes and lanes * stored_bits(element) // held.width
+        value = builder.op("llvm.load", [address], shaped(held._mlir, count), alignment=alignment)
+        loaded = held(value) if lanes is None else Vector(value, None, held)
+        return loaded if held is element else loaded.to(Boolean) if element is Boolean else loaded.bitcast(element)
+
+    def store(self, value: Any) -> None:
+        """Write a scalar, or a vector to consecutive elements. It is converted to the pointer's type as by ``.to``."""
+        value = value.to(self.dtype) if isinstance(value, Vector) else self.dtype(value)
+        address, alignment = self._access(self.dtype, value._lanes)
+        if self.dtype.width < 8:
+            value = value.to(Uint8) if self.dtype is Boolean else value.bitcast(Uint8)
+        builder.current().op("llvm.store", [value._ir(), address], (), {"alignment": alignment})
+
+    def __getitem__(self, index: Any) -> Any:
+        return (self + index).load()
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        (self + index).store(value)
+
+    def __iter__(self) -> Any:
+        raise TypeError("a pointer has no length, and cannot be iterated over")
+
+
+def _index_type(space: AddressSpace) -> Any:
+    return Int32 if space in (AddressSpace.Shared, AddressSpace.Register) else Int64
+
+
+def _advance(base: Value, nbytes: Any, space: AddressSpace) -> Value:
+    operands = [base, _index_type(space)(nbytes)._ir()]
+    return builder.op(
+        "llvm.getelementptr", operands, base.type, elem_type=Syntax("i8"), rawConstantIndices=_RUN_TIME_INDEX
+    )
+
+
+def as_pointer(x: Any, what: str) -> Pointer:
+    if not isinstance(x, Pointer):
+        raise TypeError(f"{what} needs a pointer, got {x!r}")
+    return x
+
+
+def recast_iter(result_type: NumericMeta | PointerType, src: Pointer) -> Pointer:
+    """``src`` as a pointer to another element type. A :class:`PointerType` also promises its alignment."""
+    src = as_pointer(src, "recast_iter, whose first argument is the type,")
+    if not isinstance(result_type, PointerType):
+        return dataclasses.replace(src, dtype=scalar_type(result_type))
+    if POINTER_TYPES[result_type.address_space] != src._base.type:
+        raise ValueError(f"recast_iter cannot move {src} to {result_type.address_space.name.lower()} memory")
+    return dataclasses.replace(src, dtype=result_type.element_type).aligned(result_type.alignment)
+
+
+def ptrtoint(ptr: Pointer) -> Any:
+    """The address: an ``Int64`` in global memory, an ``Int32`` in shared memory."""
+    if as_pointer(ptr, "ptrtoint").address_space == AddressSpace.Register:
+        raise ValueError("registers have no address")
+    dtype = _index_type(ptr.address_space)
+    return dtype(builder.op("llvm.ptrtoint", [ptr._ir()], dtype._mlir))._multiple_of(
+        math.gcd(ptr._base_alignment, ptr._bits // 8)
+    )
+
+
+def inttoptr(result_type: NumericMeta | PointerType, src: Any) -> Pointer:
+    """The pointer with the address ``src``."""
+    kind = result_type if isinstance(result_type, PointerType) else PointerType.get(result_type)
+    if kind.address_space == AddressSpace.Register:
+        raise ValueError("registers have no address")
+    base = builder.op("llvm.inttoptr", [_index_type(kind.address_space)(src)._ir()], POINTER_TYPES[kind.address_space])
+    return Pointer(kind.element_type, kind.address_space, base, kind.alignment)
+
+
+def apply_swizzle(ptr: Pointer, swizzle: Any) -> Pointer:
+    """A pointer that swizzles its byte address at each access."""
+    if as_pointer(ptr, "apply_swizzle").address_space == AddressSpace.Register:
+        raise ValueError("registers have no address to swizzle")
+    return dataclasses.replace(ptr, _swizzle=static(swizzle))
+
+
+def ptr_load(ptr: Pointer, result_type: Any = None) -> Any:
+    """``ptr.load(result_type)``."""
+    return as_pointer(ptr, "ptr_load").load(result_type)
+
+
+def ptr_store(value: Any, ptr: Pointer) -> None:
+    """``ptr.store(value)``."""
+    as_pointer(ptr, "ptr_store, whose first argument is the value,").store(value)
+
+
+def is_generic_address_space(address_space: Any, expected: AddressSpace) -> bool:
+    """Whether ``address_space`` is the target-neutral space ``expected``."""
+    return isinstance(address_space, int) and address_space == AddressSpace(expected)
+
+
+def is_target_address_space(address_space: Any, expected: Any) -> bool:
+    """Whether ``address_space`` is the target's own space ``expected``."""
+    return not isinstance(address_space, AddressSpace) and address_space == expected

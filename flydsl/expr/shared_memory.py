@@ -1,0 +1,72 @@
+"""A block's shared memory: the static allocations come first, and the dynamic region follows them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..errors import CompileError
+from ..ir import builder, types
+from ..ir.target import SHARED_ALIGNMENT
+from ..layout import ComposedLayout
+from .enum import AddressSpace
+from .numeric import Int8, NumericMeta, scalar_type
+from .pointer import Pointer, checked_alignment, natural_alignment
+from .tensor import Tensor, storage_bytes
+
+__all__ = ["get_dyn_shared", "make_smem_tensor"]
+
+
+class SharedMemory:
+    """What one kernel has taken."""
+
+    def __init__(self, function: builder.Function) -> None:
+        self._function = function
+        self.static_bytes = 0
+        self.least_dynamic_bytes = 0  # what the launch must provide, and does by default
+
+    @staticmethod
+    def of(function: builder.Function) -> SharedMemory:
+        return function.state.setdefault(SharedMemory, SharedMemory(function))
+
+    @property
+    def dynamic_offset(self) -> int:
+        return -(-self.static_bytes // SHARED_ALIGNMENT) * SHARED_ALIGNMENT
+
+    def reserve(self, nbytes: int, alignment: int, dtype: NumericMeta) -> Pointer:
+        if checked_alignment(alignment) > SHARED_ALIGNMENT:
+            raise ValueError(f"shared memory is aligned to at most {SHARED_ALIGNMENT} bytes, got {alignment}")
+        offset, target = -(-self.static_bytes // alignment) * alignment, self._function.trace.target
+        self.static_bytes = offset + nbytes
+        if self.static_bytes > target.max_shared_bytes:
+            raise CompileError(
+                f"a block has at most {target.max_shared_bytes} bytes of shared memory on {target.arch}, "
+                f"but these {nbytes} bring it to {self.static_bytes}"
+            )
+        return Pointer(
+            dtype, AddressSpace.Shared, builder.op("fly.shared_memory", (), types.SHARED, offset=offset), alignment
+        )
+
+    def dynamic(self, dtype: NumericMeta) -> Pointer:
+        base = builder.op("fly.shared_memory", (), types.SHARED)
+        self._function.later(lambda: self._function.amend(base, "offset", self.dynamic_offset))
+        return Pointer(dtype, AddressSpace.Shared, base, SHARED_ALIGNMENT)
+
+
+def _current() -> SharedMemory:
+    return SharedMemory.of(builder.current_kernel("shared memory"))
+
+
+def get_dyn_shared(dtype: NumericMeta | None = None) -> Pointer:
+    """The start of the dynamic shared memory, which ``launch(smem=...)`` sizes. It is aligned to 1024 bytes."""
+    return _current().dynamic(scalar_type(dtype or Int8))
+
+
+def make_smem_tensor(shape_or_layout: Any, dtype: NumericMeta, alignment: int | None = None) -> Tensor:
+    """Uninitialised shared memory, which the launch accounts for by itself. A shape is laid out column-major.
+
+    By default it is aligned as any instruction needs: to 1024 bytes under a swizzle, else to 128, or to 16 if it is
+    smaller than that.
+    """
+    layout, nbytes = storage_bytes(shape_or_layout, dtype)
+    usual = SHARED_ALIGNMENT if isinstance(layout, ComposedLayout) else 128 if nbytes >= 128 else 16
+    return Tensor(_current().reserve(nbytes, max(alignment or usual, natural_alignment(dtype)), dtype), layout)

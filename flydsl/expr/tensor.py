@@ -1,0 +1,236 @@
+"""Tensors: a pointer, or a coordinate, seen through a layout."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ..ir import builder
+from ..layout import (
+    ComposedLayout,
+    IntTuple,
+    Layout,
+    Swizzle,
+    View,
+    add_coords,
+    coalesce,
+    flatten,
+    make_fragment_layout_like,
+    make_ordered_layout,
+    offset_of,
+    slice_and_offset,
+    to_tree,
+    tree_text,
+)
+from ..layout.view import outer_layout
+from .enum import AddressSpace
+from .numeric import Int64, NumericMeta, scalar_type
+from .pointer import Pointer, stored_bits
+from .structure import Composite
+from .vector import Vector, VectorAlias, concatenate
+
+__all__ = [
+    "Tensor", "add_offset", "get_iter", "get_layout", "make_fragment_like", "make_rmem_tensor", "make_view",
+    "memref_load", "memref_load_vec", "memref_store", "memref_store_vec",
+]  # fmt: skip
+
+MAX_REGISTER_BYTES = 1 << 19  # the local memory of a GPU thread
+_REGISTER_ALIGNMENT = 16
+
+
+class Tensor(View, Composite):
+    """An iterator and a layout: element ``c`` is at ``iterator + layout(c)``. Build one with :func:`make_view`.
+
+    ``t[c]`` reads an element, or with a ``None`` in ``c`` is a slice. A single integer counts through the whole tensor,
+    first mode fastest. A *coordinate tensor* has an integer or a tuple for its iterator, and no memory.
+    """
+
+    _iterator: Any
+    layout: Any
+
+    def __init__(self, tensor: Any, layout: Any = None) -> None:
+        iterator = tensor
+        if layout is None:
+            iterator, layout = as_tensor(tensor, "Tensor")._iterator, tensor.layout
+        self._iterator, self.layout = iterator, layout
+
+    shape = property(lambda self: self.layout.shape, doc="The layout's shape.")
+    stride = property(lambda self: self.layout.stride, doc="The layout's stride.")
+    dtype = element_type = value_type = property(lambda self: self._pointer.dtype, doc="The elements' type.")
+    address_space = memspace = property(lambda self: self._pointer.address_space, doc="Where the elements are.")
+    alignment = property(lambda self: self._pointer.alignment, doc="The known alignment of the iterator, in bytes.")
+
+    @property
+    def _pointer(self) -> Pointer:
+        if not isinstance(self._iterator, Pointer):
+            raise TypeError(f"{self} is a coordinate tensor: it has no memory and no element type")
+        return self._iterator
+
+    def __repr__(self) -> str:
+        origin = self._iterator._text() if isinstance(self._iterator, Pointer) else tree_text(self._iterator)
+        return f"Tensor<{origin}, {self.layout.text}>"
+
+    def _rebind(self, layout: Any, offset: Any = 0) -> Tensor:
+        return Tensor(_advanced(self._iterator, offset), layout)
+
+    def _widen(self, leaf: Any) -> Any:
+        is_global = isinstance(self._iterator, Pointer) and self._iterator.address_space <= AddressSpace.Global
+        return Int64(leaf) if is_global else leaf
+
+    def _coord(self, key: Any) -> Any:
+        coord = to_tree(key)
+        return (
+            coord[0]
+            if type(coord) is tuple and len(coord) == 1 and type(self.layout.shape_tree) is not tuple
+            else coord
+        )
+
+    def _pointer_at(self, key: Any = 0) -> Pointer:
+        return self._pointer + offset_of(self._coord(key), self.layout, self._widen)
+
+    def __getitem__(self, key: Any) -> Any:
+        coord = self._coord(key)
+        if any(part is None for part in flatten(coord)):
+            return self._rebind(*slice_and_offset(self.layout, coord, self._widen))
+        if isinstance(self._iterator, Pointer):
+            return self._pointer_at(coord).load()
+        return IntTuple(add_coords(self._iterator, offset_of(coord, self.layout)))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if any(part is None for part in flatten(self._coord(key))):
+            self[key].store(value)
+        elif isinstance(value, Vector):
+            raise TypeError(f"one element cannot hold {value!r}: store it to a slice, or use its .store method")
+        else:
+            self._pointer_at(key).store(value)
+
+    def __iter__(self) -> Any:
+        return (self[i] for i in range(self._count("iterating")))
+
+    def _count(self, what: str) -> int:
+        if not self.layout.is_static_shape:
+            raise TypeError(f"{what} needs a static shape, got {self}")
+        return math.prod(flatten(self.layout.shape_tree))
+
+    def _run(self) -> int:
+        """How many elements, in logical order, always lie next to each other in memory."""
+        flat = coalesce(outer_layout(self))
+        extents, strides = flatten(flat.shape_tree), flatten(flat.stride_tree)
+        run = extents[0] if type(strides[0]) is int and strides[0] == 1 else 1
+        if self._pointer._swizzle is not None:
+            return 1
+        if isinstance(self.layout, ComposedLayout):
+            if not (isinstance(self.layout.inner, Swizzle) and isinstance(self.layout.outer, Layout)):
+                return 1
+            starts = [x if type(x) is int else x.divisibility for x in (self.layout.offset_tree, *strides[1:])]
+            return math.gcd(run, 1 << self.layout.inner.base, *starts)
+        return run
+
+    def load(self) -> Vector:
+        """All elements, as a vector of the tensor's shape whose lane ``i`` is ``self[i]``."""
+        count = self._count("loading a whole tensor")
+        if not isinstance(self._iterator, Pointer):
+            return Vector.from_elements([element.tree for element in self]).reshape(self.shape)
+        run = self._run()
+        piece = VectorAlias(self.dtype, run) if run > 1 else None
+        return concatenate([self._pointer_at(i).load(piece) for i in range(0, count, run)]).reshape(self.shape)
+
+    def store(self, value: Vector) -> None:
+        """Set ``self[i]`` to lane ``i``, converted to the element type. A scalar goes to every element."""
+        count, run = self._count("storing a whole tensor"), self._run()
+        value = value.to(self.dtype) if isinstance(value, Vector) else Vector.filled(count, value, self.dtype)
+        if len(value) != count:
+            raise ValueError(f"cannot store {len(value)} lanes in {self}, which has {count} elements")
+        for i in range(0, count, run):
+            self._pointer_at(i).store(value if run == count else value[i : i + run] if run > 1 else value[i])
+
+    def fill(self, value: Any) -> None:
+        """Set every element to a scalar."""
+        self.store(self.dtype(value))
+
+
+def as_tensor(x: Any, what: str) -> Tensor:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{what} needs a tensor, got {x!r}")
+    return x
+
+
+def make_view(iter: Any, layout: Layout | ComposedLayout) -> Tensor:
+    """The tensor of a pointer, or the coordinate tensor of an integer or a tuple."""
+    if not isinstance(layout, Layout | ComposedLayout):
+        raise TypeError(f"make_view needs a layout, got {layout!r}")
+    return Tensor(iter if isinstance(iter, Pointer) else to_tree(iter), layout)
+
+
+def get_iter(tensor: Tensor) -> Any:
+    """A tensor's pointer, or a coordinate tensor's origin."""
+    iterator = as_tensor(tensor, "get_iter")._iterator
+    return iterator if isinstance(iterator, Pointer) else IntTuple(iterator)
+
+
+def get_layout(tensor: Tensor) -> Any:
+    """``tensor.layout``."""
+    return as_tensor(tensor, "get_layout").layout
+
+
+def _advanced(iterator: Any, offset: Any) -> Any:
+    return iterator + offset if isinstance(iterator, Pointer) else add_coords(to_tree(iterator), to_tree(offset))
+
+
+def add_offset(ptr: Any, offset: Any) -> Any:
+    """Advance a pointer by elements, or a coordinate tensor's origin by a coordinate."""
+    moved = _advanced(ptr, offset)
+    return moved if isinstance(moved, Pointer) else IntTuple(moved)
+
+
+def storage_bytes(shape_or_layout: Any, dtype: NumericMeta) -> tuple[Any, int]:
+    """The layout of a new tensor, and the bytes that it takes."""
+    is_layout = isinstance(shape_or_layout, Layout | ComposedLayout)
+    layout = shape_or_layout if is_layout else make_ordered_layout(shape_or_layout, 0)
+    outer = outer_layout(layout)
+    modes = list(zip(flatten(outer.shape_tree), flatten(outer.stride_tree), strict=True))
+    if not layout.is_static or not all(type(stride) is int and stride >= 0 for _, stride in modes):
+        raise ValueError(f"a new tensor needs a static layout with strides of 0 or more, got {layout.text}")
+    elements = 1 + sum(max(extent - 1, 0) * stride for extent, stride in modes)
+    if isinstance(layout, ComposedLayout):
+        if not isinstance(layout.inner, Swizzle):
+            raise ValueError(f"a new tensor's layout may be composed only with a swizzle, got {layout.text}")
+        period = 1 << layout.inner.base + layout.inner.mask
+        elements = -(-(elements + layout.offset_tree) // period) * period
+    return layout, -(-elements * stored_bits(scalar_type(dtype)) // 8)
+
+
+def make_rmem_tensor(shape_or_layout: Any, dtype: NumericMeta) -> Tensor:
+    """Uninitialised storage of the thread's own. A shape is laid out column-major."""
+    layout, nbytes = storage_bytes(shape_or_layout, dtype)
+    if nbytes > MAX_REGISTER_BYTES:
+        raise ValueError(f"a register tensor has at most {MAX_REGISTER_BYTES} bytes, but {layout.text} takes {nbytes}")
+    base = builder.current().registers(nbytes)
+    return Tensor(Pointer(dtype, AddressSpace.Register, base, _REGISTER_ALIGNMENT, _extent=nbytes), layout)
+
+
+def make_fragment_like(tensor: Any, dtype: NumericMeta | None = None) -> Tensor:
+    """A register tensor with :func:`make_fragment_layout_like`'s layout, and by default the same element type."""
+    if dtype is None and not (isinstance(tensor, Tensor) and isinstance(tensor._iterator, Pointer)):
+        raise TypeError(f"make_fragment_like needs a dtype, since {tensor} has none")
+    return make_rmem_tensor(make_fragment_layout_like(outer_layout(tensor)), dtype or tensor.dtype)
+
+
+def memref_load(memref: Tensor, indices: Any) -> Any:
+    """``memref[indices]``."""
+    return as_tensor(memref, "memref_load")[indices]
+
+
+def memref_store(value: Any, memref: Tensor, indices: Any) -> None:
+    """``memref[indices] = value``."""
+    as_tensor(memref, "memref_store")[indices] = value
+
+
+def memref_load_vec(memref: Tensor) -> Vector:
+    """``memref.load()``."""
+    return as_tensor(memref, "memref_load_vec").load()
+
+
+def memref_store_vec(vector: Vector, memref: Tensor) -> None:
+    """``memref.store(vector)``."""
+    as_tensor(memref, "memref_store_vec").store(vector)

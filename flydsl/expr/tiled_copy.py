@@ -1,0 +1,171 @@
+"""Tiled copies: an atom repeated over threads and values until it covers a tile."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ..layout import (
+    Layout,
+    Tile,
+    coalesce,
+    composition,
+    concat,
+    flatten,
+    logical_divide,
+    make_layout_tv,
+    make_tile,
+    modes,
+    right_inverse,
+    size,
+    zipped_divide,
+)
+from ..layout.view import transform
+from .copy_atom import CopyAtom
+from .structure import Composite
+from .tensor import Tensor, as_tensor
+
+__all__ = [
+    "ThrCopy", "TiledCopy", "make_tiled_copy", "make_tiled_copy_A", "make_tiled_copy_B", "make_tiled_copy_C",
+    "make_tiled_copy_tv", "tiled_copy_partition_dst", "tiled_copy_partition_src", "tiled_copy_retile",
+]  # fmt: skip
+
+
+def thread_slice(tensor: Tensor, arrange: Any, thread: Any) -> Tensor:
+    """One thread's part of a tensor. ``arrange`` turns the tensor's layout into ``(threads, (modes...))``."""
+    return transform(as_tensor(tensor, "partitioning"), arrange)[thread, None]
+
+
+class TiledCopy(Composite):
+    """A copy atom, laid out over a tile. Build one with :func:`make_tiled_copy` or one of its variants.
+
+    Attributes:
+        tile_mn: the tile.
+        layout_tv_tiled: maps (thread, value) to a column-major index in the tile.
+        layout_src_tv_tiled, layout_dst_tv_tiled: the same, for what each thread reads and for what it writes.
+    """
+
+    def __init__(self, atom: CopyAtom, layout_tv: Layout, tile: Tile) -> None:
+        threads, values = (int(size(mode)) for mode in layout_tv)
+        if threads % atom._op.threads or values % atom._values:
+            raise ValueError(
+                f"{atom._op} moves {atom._values} values in each of {atom._op.threads} threads, "
+                f"which does not divide the {values} values and {threads} threads of {layout_tv.text}"
+            )
+        self._atom, self.layout_tv_tiled, self.tile_mn = atom, layout_tv, tile
+        self.layout_src_tv_tiled = self._as_seen_by(atom.layout_src_tv)
+        self.layout_dst_tv_tiled = self._as_seen_by(atom.layout_dst_tv)
+
+    def _as_seen_by(self, side: Layout) -> Layout:
+        """The tiled layout as ``(thread, (AtomV, RestV))``, with each call's part rearranged for one side of it."""
+        atom = self._atom
+        call, rest = zipped_divide(self.layout_tv_tiled, (atom._op.threads, atom._values))
+        thread, value = composition(call, composition(right_inverse(atom.layout_ref_tv), side))
+        return concat(coalesce(concat(thread, rest[0])), concat(coalesce(value), coalesce(rest[1])))
+
+    def _partition(self, tensor: Tensor, layout_tv: Layout, thread: Any) -> Tensor:
+        def arrange(layout: Layout) -> Layout:
+            tile, rest = zipped_divide(layout, self.tile_mn)
+            threads, values = composition(tile, layout_tv)
+            return concat(threads, concat(values, *(modes(rest) if layout.rank > 1 else [rest])))
+
+        return thread_slice(tensor, arrange, thread)
+
+    def _retile(self, fragment: Tensor) -> Tensor:
+        """A thread's values in a tile are the fragment's first mode, then repeats of it along the tile's modes."""
+        extents = [int(size(mode)) if isinstance(mode, Layout) else mode for mode in self.tile_mn.unpack()]
+        first = int(size(as_tensor(fragment, "retile").shape[0]))
+        repeats, beyond = [1] * len(extents), logical_divide(self.layout_tv_tiled[1], first)[1]
+        for extent, stride in zip(flatten(beyond.shape_tree), flatten(beyond.stride_tree), strict=True):
+            for mode in range(len(extents)):  # a leaf may run on from one mode of the tile into the next
+                end = math.prod(extents[: mode + 1])
+                if extent > 1 and stride < end:
+                    taken = min(extent, end // stride)
+                    repeats[mode], extent, stride = repeats[mode] * taken, extent // taken, stride * taken
+
+        def arrange(layout: Layout) -> Layout:
+            values, rest = zipped_divide(layout, (first, *repeats))
+            call, calls = logical_divide(values, self._atom._values)
+            return concat(concat(coalesce(call), coalesce(calls)), *modes(rest)[1:])
+
+        return transform(fragment, arrange)
+
+    def get_slice(self, tid: Any) -> ThrCopy:
+        """One thread's view of the copy."""
+        return ThrCopy(self, tid)
+
+    thr_slice = get_slice
+
+    def __repr__(self) -> str:
+        return f"TiledCopy<{self._atom._op}, {self.layout_tv_tiled.text}, {self.tile_mn.text}>"
+
+
+class ThrCopy(TiledCopy):
+    """A tiled copy as one thread sees it. Its partitions have the shape ``((AtomV, RestV), RestM, RestN, ...)``."""
+
+    def __init__(self, tiled: TiledCopy, tid: Any) -> None:
+        vars(self).update(vars(tiled), thr_idx=tid)
+
+    thr_idx: Any
+
+    def partition_S(self, src: Tensor) -> Tensor:
+        """What this thread reads of ``src``."""
+        return self._partition(src, self.layout_src_tv_tiled, self.thr_idx)
+
+    def partition_D(self, dst: Tensor) -> Tensor:
+        """What this thread writes of ``dst``."""
+        return self._partition(dst, self.layout_dst_tv_tiled, self.thr_idx)
+
+    def retile(self, frag: Tensor) -> Tensor:
+        """A view of an MMA fragment in the shape of this copy's partitions."""
+        return self._retile(frag)
+
+
+def make_tiled_copy(copy_atom: CopyAtom, layout_thr_val: Layout, tile_mn: Any) -> TiledCopy:
+    """The copy whose (thread, value) pairs ``layout_thr_val`` maps to column-major indices in the tile."""
+    if not isinstance(copy_atom, CopyAtom):
+        raise TypeError(f"a tiled copy needs a CopyAtom, from make_copy_atom; got {copy_atom!r}")
+    if not (isinstance(layout_thr_val, Layout) and layout_thr_val.rank == 2 and layout_thr_val.is_static):
+        raise ValueError(f"a thread-value layout is static and has two modes, got {layout_thr_val}")
+    if not isinstance(tile_mn, Tile):
+        tile_mn = make_tile(*(tile_mn if hasattr(tile_mn, "__len__") else [tile_mn]))
+    return TiledCopy(copy_atom, layout_thr_val, tile_mn)
+
+
+def make_tiled_copy_tv(atom: CopyAtom, thr_layout: Layout, val_layout: Layout) -> TiledCopy:
+    """The copy in which threads are arranged as ``thr_layout``, and each moves a block arranged as ``val_layout``."""
+    tile, layout_tv = make_layout_tv(thr_layout, val_layout)
+    return make_tiled_copy(atom, layout_tv, tile)
+
+
+def make_tiled_copy_A(copy_atom: CopyAtom, tiled_mma: Any) -> TiledCopy:
+    """The copy that gives each thread its part of an MMA's ``(M, K)`` operand."""
+    m, _, k = tiled_mma.tile_size_mnk
+    return make_tiled_copy(copy_atom, tiled_mma.tv_layout_A_tiled, (m, k))
+
+
+def make_tiled_copy_B(copy_atom: CopyAtom, tiled_mma: Any) -> TiledCopy:
+    """The copy that gives each thread its part of an MMA's ``(N, K)`` operand."""
+    _, n, k = tiled_mma.tile_size_mnk
+    return make_tiled_copy(copy_atom, tiled_mma.tv_layout_B_tiled, (n, k))
+
+
+def make_tiled_copy_C(copy_atom: CopyAtom, tiled_mma: Any) -> TiledCopy:
+    """The copy that gives each thread its part of an MMA's ``(M, N)`` accumulator."""
+    m, n, _ = tiled_mma.tile_size_mnk
+    return make_tiled_copy(copy_atom, tiled_mma.tv_layout_C_tiled, (m, n))
+
+
+def tiled_copy_partition_src(tiled_copy: TiledCopy, src: Tensor, thr: Any) -> Tensor:
+    """``tiled_copy.get_slice(thr).partition_S(src)``."""
+    return tiled_copy.get_slice(thr).partition_S(src)
+
+
+def tiled_copy_partition_dst(tiled_copy: TiledCopy, dst: Tensor, thr: Any) -> Tensor:
+    """``tiled_copy.get_slice(thr).partition_D(dst)``."""
+    return tiled_copy.get_slice(thr).partition_D(dst)
+
+
+def tiled_copy_retile(tiled_copy: TiledCopy, t: Tensor) -> Tensor:
+    """:meth:`ThrCopy.retile`, which is the same for every thread."""
+    return tiled_copy._retile(t)

@@ -1,0 +1,16 @@
+"""The value classes and annotations under one import path, with the scalar types and the primitives."""
+
+from . import annotations, numeric, primitive, vector
+from .annotations import *
+from .gpu import Tuple3D
+from .numeric import *
+from .primitive import *
+from .vector import *
+
+globals().update(vector.ALIASES)
+
+__all__ = ["Tuple3D", *vector.ALIASES]
+__all__ += annotations.__all__
+__all__ += numeric.__all__
+__all__ += primitive.__all__
+__all__ += vector.__all__

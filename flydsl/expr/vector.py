@@ -1,0 +1,265 @@
+"""Vectors: immutable per-thread values with a static shape."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..ir import builder
+from ..ir.builder import Value
+from ..ir.types import Syntax, shaped, unshaped
+from ..layout import flatten, to_tree
+from . import numeric as n
+from . import semantics
+from .enum import ReductionOp
+from .numeric import Int32, Numeric, NumericMeta, Operand, literal_type, scalar_type
+
+MAX_LANES = 1 << 14
+
+
+def _static_shape(shape: Any) -> tuple[Any, ...]:
+    tree = to_tree(shape)
+    extents = flatten(tree)
+    if not all(type(extent) is int and extent > 0 for extent in extents) or math.prod(extents) > MAX_LANES:
+        raise ValueError(f"a vector needs a static shape of 1 to {MAX_LANES} lanes, got {shape!r}")
+    return tree if type(tree) is tuple else (tree,)
+
+
+class Vector(Operand):
+    """A run-time value of ``numel`` lanes of one ``dtype``. Operators work lane by lane, and broadcast as NumPy's do.
+
+    ``Vector(v, shape, dtype)`` gives the lanes of ``v`` another shape, or another type of the same width.
+    """
+
+    __slots__ = ("_lanes", "dtype", "shape")
+    _lanes: int
+
+    def __init__(self, value: Any, shape: Any = None, dtype: NumericMeta | None = None) -> None:
+        if isinstance(value, Vector):
+            value, dtype = (value.bitcast(dtype) if dtype else value)._value, dtype or value.dtype
+        if not isinstance(value, Value) or dtype is None:
+            raise TypeError(f"Vector rewraps a vector, got {value!r}; see Vector.filled and Vector.from_elements")
+        self._value, self.dtype, self._lanes = value, dtype, unshaped(value.type)[1] or 1
+        self.shape = (self._lanes,) if shape is None else _static_shape(shape)
+        if math.prod(flatten(self.shape)) != self._lanes:
+            raise ValueError(f"a vector of {self._lanes} lanes cannot have the shape {self.shape}")
+
+    @staticmethod
+    def filled(shape: Any, fill_value: Any, dtype: NumericMeta) -> Vector:
+        """A vector with ``fill_value`` in every lane."""
+        shape = _static_shape(shape)
+        type = shaped(scalar_type(dtype)._mlir, math.prod(flatten(shape)))
+        return Vector(builder.op("vector.broadcast", [dtype(fill_value)._ir()], type), shape, dtype)
+
+    @staticmethod
+    def from_elements(elements: Any, dtype: NumericMeta | None = None) -> Vector:
+        """A flat vector of these scalars, converted to ``dtype`` or else to the first one's type."""
+        elements = list(elements)
+        _static_shape(len(elements))
+        dtype = scalar_type(dtype) if dtype else literal_type(elements[0])
+        values = [dtype(element)._ir() for element in elements]
+        return Vector(builder.op("vector.from_elements", values, shaped(dtype._mlir, len(values))), None, dtype)
+
+    @staticmethod
+    def load(result_type: Any, memref: Any, indices: Sequence[Any]) -> Vector:
+        """Consecutive elements of a tensor, from the coordinate ``indices`` on."""
+        return memref._pointer_at(tuple(indices)).load(result_type)
+
+    def store(self, memref: Any, indices: Sequence[Any], *, alignment: int | None = None) -> None:
+        """Write the lanes to consecutive elements of a tensor, from the coordinate ``indices`` on."""
+        pointer = memref._pointer_at(tuple(indices))
+        (pointer.aligned(alignment) if alignment else pointer).store(self)
+
+    @property
+    def numel(self) -> int:
+        """The number of lanes."""
+        return self._lanes
+
+    def _ir(self) -> Value:
+        return self._value
+
+    def _kind(self) -> Hashable:
+        return Vector, self.dtype, self._lanes
+
+    def _like(self, value: Value, dtype: NumericMeta) -> Vector:
+        return Vector(value, self.shape, dtype)
+
+    def _holding(self, value: Value, like: tuple[Any, ...] = ()) -> Vector:
+        return self._like(value, self.dtype)
+
+    def __repr__(self) -> str:
+        return f"Vector<{self.dtype._name}, {self.shape}>"
+
+    def __bool__(self) -> bool:
+        raise RuntimeError(f"a {self!r} has no single truth value: use .select, or .reduce it")
+
+    def __len__(self) -> int:
+        return self._lanes
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[lane] for lane in range(self._lanes))
+
+    def _lane_numbers(self) -> Any:
+        return np.arange(self._lanes).reshape(flatten(self.shape))
+
+    def _gather(self, lanes: Any, shape: Any = None) -> Vector:
+        return self.shuffle(self, lanes.ravel().tolist()).reshape(shape or lanes.shape)
+
+    def __getitem__(self, key: Any) -> Any:
+        """A lane, at a static or run-time index; a slice; or by a tuple, row-major, with ``None`` for a whole axis."""
+        if isinstance(key, slice):
+            return self._gather(np.arange(self._lanes)[key])
+        key = to_tree(key)
+        if type(key) is tuple:
+            return self._at(flatten(key))
+        if type(key) is int:
+            if not -self._lanes <= key < self._lanes:
+                raise IndexError(f"lane {key} is out of range for a vector of {self._lanes}")
+            position = Syntax(f"array<i64: {key % self._lanes}>")
+            return self.dtype(builder.op("vector.extract", [self._value], self.dtype._mlir, static_position=position))
+        lane = Int32((key < 0).select(key + self._lanes, key))
+        ((lane >= 0) & (lane < self._lanes)).require(f"lane {{}} is out of range for a vector of {self._lanes}", key)
+        return self.dtype(builder.op("llvm.extractelement", [self._value, lane._ir()], self.dtype._mlir))
+
+    def _at(self, key: tuple[Any, ...]) -> Any:
+        extents = flatten(self.shape)
+        if len(key) != len(extents):
+            raise IndexError(f"a vector of shape {self.shape} takes {len(extents)} indices, got {len(key)}")
+        if all(part is None or type(part) is int for part in key):
+            lanes = self._lane_numbers()[tuple(slice(None) if part is None else part for part in key)]
+            return self._gather(lanes) if lanes.shape else self[int(lanes)]
+        if any(part is None for part in key):
+            raise TypeError("a slice of a vector needs static indices")
+        return self[sum(part * math.prod(extents[axis + 1 :]) for axis, part in enumerate(key))]
+
+    def reshape(self, shape: Any) -> Vector:
+        """The same lanes, in the same order, under another shape."""
+        return Vector(self._value, shape, self.dtype)
+
+    def broadcast_to(self, shape: Any) -> Vector:
+        """The lanes repeated to fill ``shape``, by NumPy's rules."""
+        shape = _static_shape(shape)
+        if flatten(shape) == flatten(self.shape):
+            return self.reshape(shape)
+        return self._gather(np.broadcast_to(self._lane_numbers(), flatten(shape)), shape)
+
+    @staticmethod
+    def _broadcast_all(operands: list[Any]) -> list[Vector]:
+        vectors = [operand for operand in operands if isinstance(operand, Vector)]
+        widest = max(vectors, key=len)
+        shapes = {flatten(vector.shape) for vector in vectors}
+        if all(len(v) == len(widest) for v in vectors) and len({s for s in shapes if len(s) > 1}) <= 1:
+            shape = widest.shape  # a flat vector pairs with any of its length
+            operands = [each.reshape(shape) if isinstance(each, Vector) else each for each in operands]
+        else:
+            shape = np.broadcast_shapes(*shapes)
+        return [x.broadcast_to(shape) if isinstance(x, Vector) else Vector.filled(shape, x, x.dtype) for x in operands]
+
+    def bitcast(self, dtype: NumericMeta) -> Vector:
+        """The same bits as a flat vector of another type. Lane 0 is the low bits."""
+        lanes, spare = divmod(self._lanes * self.dtype.width, scalar_type(dtype).width)
+        if spare:
+            raise ValueError(f"the {self._lanes * self.dtype.width} bits of {self!r} are not whole {dtype.__name__}s")
+        type = shaped(dtype._mlir, lanes)
+        value = self._value if type == self._value.type else builder.op("llvm.bitcast", [self._value], type)
+        return Vector(value, None, dtype)
+
+    def shuffle(self, other: Vector, mask: Sequence[int]) -> Vector:
+        """The lanes that ``mask`` lists, numbering this vector's and then ``other``'s."""
+        mask = [operator.index(lane) for lane in mask]
+        if other.dtype is not self.dtype:
+            raise TypeError(f"shuffle needs vectors of one type, got {self!r} and {other!r}")
+        if not mask or not all(0 <= lane < self._lanes + other._lanes for lane in mask):
+            raise IndexError(f"a mask must list lanes in 0..{self._lanes + other._lanes - 1}, got {mask}")
+        attribute = builder.current().trace.mlir.shuffle_mask(mask)
+        type = shaped(self.dtype._mlir, len(mask))
+        return Vector(builder.op("vector.shuffle", [self._value, other._value], type, mask=attribute), None, self.dtype)
+
+    def reduce(self, op: Any, init_val: Any = None, reduction_profile: Any = None, *, fastmath: Any = None) -> Any:
+        """Combine all lanes into a scalar, in order, starting from ``init_val``.
+
+        On floats ``MAX`` skips NaN, and ``MIN`` propagates it. ``reduction_profile`` has no effect.
+        """
+        op, dtype = ReductionOp(op), self.dtype
+        lanes = [*([] if init_val is None else [dtype(init_val)]), *self]
+        if dtype.is_float:
+            name = {"add": "addf", "mul": "mulf", "max": "maxnumf", "min": "minimumf"}[op]
+            return functools.reduce(lambda a, b: semantics.apply_float(f"arith.{name}", a, b, fastmath=fastmath), lanes)
+        if op in (ReductionOp.ADD, ReductionOp.MUL):
+            return functools.reduce(getattr(operator, op), lanes)
+        return functools.reduce(
+            lambda a, b: semantics.apply(f"arith.{op}{'si' if dtype.signed else 'ui'}", a, b), lanes
+        )
+
+
+def concatenate(parts: Sequence[Any]) -> Vector:
+    """The lanes of scalars, or of vectors, one after another."""
+    if isinstance(parts[0], Numeric):
+        return Vector.from_elements(parts)
+    if len(parts) == 1:
+        return parts[0]
+    left, right = concatenate(parts[: len(parts) // 2]), concatenate(parts[len(parts) // 2 :])
+    return left.shuffle(right, range(len(left) + len(right)))
+
+
+@functools.cache
+def VectorAlias(dtype: NumericMeta, lanes: int) -> Any:
+    """The type of flat vectors of ``lanes`` times ``dtype``. It is built from a scalar, a list or a vector."""
+
+    def __init__(self: Vector, value: Any = 0) -> None:
+        if isinstance(value, list | tuple):
+            value = Vector.from_elements(value, dtype)
+        vector = value.to(dtype) if isinstance(value, Vector) else Vector.filled(lanes, value, dtype)
+        Vector.__init__(self, vector._value, lanes, dtype)
+
+    name, doc = f"{scalar_type(dtype).__name__}x{lanes}", f"A vector of {lanes} lanes of :class:`{dtype.__name__}`."
+    _static_shape(lanes)
+    alias: Any = type(name, (Vector,), {"__slots__": (), "__init__": __init__, "__doc__": doc, "_spec": (dtype, lanes)})
+    alias.ir_type = alias
+    return alias
+
+
+def value_type(token: Any) -> tuple[NumericMeta, int | None]:
+    """The element type and the lanes of a scalar type or a vector alias."""
+    return getattr(token, "_spec", None) or (scalar_type(token), None)
+
+
+def full(shape: Any, fill_value: Any, dtype: NumericMeta) -> Vector:
+    """:meth:`Vector.filled`."""
+    return Vector.filled(shape, fill_value, dtype)
+
+
+def full_like(a: Any, fill_value: Any, dtype: NumericMeta | None = None) -> Vector:
+    """A vector of ``fill_value``, with the shape of ``a`` and by default its type."""
+    return Vector.filled(a.shape, fill_value, dtype or a.dtype)
+
+
+def zeros_like(a: Any, dtype: NumericMeta | None = None) -> Vector:
+    """``full_like(a, 0, dtype)``."""
+    return full_like(a, 0, dtype)
+
+
+def ones_like(a: Any, dtype: NumericMeta | None = None) -> Vector:
+    """``full_like(a, 1, dtype)``."""
+    return full_like(a, 1, dtype)
+
+
+def empty_like(a: Any, dtype: NumericMeta | None = None) -> Vector:
+    """The same as :func:`zeros_like`: a vector is never uninitialised."""
+    return full_like(a, 0, dtype)
+
+
+# Float32x4 and its kin: powers of two up to 256 bits, or 128 for elements of a byte or less.
+ALIASES = {
+    f"{dtype.__name__}x{1 << log}": VectorAlias(dtype, 1 << log)
+    for dtype in n.SCALAR_TYPES
+    if dtype.width not in (1, 6) and dtype is not n.Index
+    for log in range(6)
+    if dtype.width << log <= (256 if dtype.width > 8 else 128)
+}
+__all__ = ["Vector", "VectorAlias", "empty_like", "full", "full_like", "ones_like", "zeros_like"]

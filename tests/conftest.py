@@ -1,0 +1,31 @@
+"""Fixtures for all tests. A test that takes `device` runs on the CPU back end, and again on a GPU if there is one."""
+
+import pytest
+
+from flydsl.runtime.device import device_properties, gpu_count
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not gpu_count():
+        pytest.skip("no NVIDIA GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def hopper(device):
+    """`device`, where it has Hopper's own instructions."""
+    if device_properties(device).target.arch != "sm_90a":
+        pytest.skip("needs sm_90a")
+    return device
+
+
+@pytest.fixture
+def dumped(tmp_path, monkeypatch):
+    """Turns dumping on. `dumped(kernel, suffix)` is the text of the last stage of that kernel whose name ends so."""
+    monkeypatch.setenv("FLYDSL_DUMP_IR", "1")
+    monkeypatch.setenv("FLYDSL_DUMP_DIR", str(tmp_path))
+    return lambda kernel, suffix="final_isa.s": max((tmp_path / kernel).glob(f"*{suffix}")).read_text()

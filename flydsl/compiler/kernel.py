@@ -1,0 +1,206 @@
+"""``@flyc.kernel``: a function that every thread of a grid runs."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ..errors import CompileError
+from ..expr.annotations import Stream
+from ..expr.enum import AddressSpace
+from ..expr.numeric import Int64, NumericMeta, literal_type
+from ..expr.shared_memory import SharedMemory
+from ..expr.structure import map_leaves
+from ..ir import builder
+from ..ir.builder import Function, Value
+from ..ir.source import user_site
+from ..ir.target import MAX_BLOCK, MAX_BLOCK_THREADS, MAX_CLUSTER_BLOCKS, MAX_GRID
+from ..ir.types import TENSOR_MAP, TENSOR_MAP_BYTES, unshaped
+from ..layout import IntTuple
+from .decorated import Decorated
+
+MAX_PARAMETER_BYTES = 32764
+_LAUNCH_BOUNDS = {"nvvm.minctasm": "fly.min_blocks", "nvvm.maxnreg": "fly.max_registers"}
+
+
+class KernelFunction(Decorated):
+    """The result of :func:`kernel`. Calling it records the arguments, and ``.launch`` on the result runs it."""
+
+    def __init__(self, function: Any, name: str | None, known_block_size: Any) -> None:
+        super().__init__(function, "@flyc.kernel")
+        size = tuple(known_block_size) if isinstance(known_block_size, list | tuple) else known_block_size
+        if size is not None and not (
+            isinstance(size, tuple) and len(size) == 3 and all(type(x) is int and x > 0 for x in size)
+        ):
+            raise ValueError(f"known_block_size is three positive ints, got {known_block_size!r}")
+        self._name, self._known_block_size = name or self.__name__, size
+
+    def __call__(self, *args: Any, unit_attrs: Any = None, value_attrs: Any = None, **kwargs: Any) -> KernelCall:
+        if not builder.tracing() or builder.current().is_kernel:
+            raise RuntimeError(
+                f"the kernel {self.__name__} can be called and launched only in a @flyc.jit function, on the host"
+            )
+        return KernelCall(self, self._bind(args, kwargs), value_attrs or {})
+
+
+class KernelCall:
+    """A kernel with its arguments."""
+
+    def __init__(self, kernel: KernelFunction, bound: inspect.BoundArguments, hints: dict[str, Any]) -> None:
+        self._kernel, self._bound, self._hints = kernel, bound, hints
+        builder.current().state.setdefault(KernelCall, {})[self] = user_site()
+
+    def launch(
+        self,
+        *,
+        grid: Any = (1, 1, 1),
+        block: Any = (1, 1, 1),
+        smem: Any = None,
+        stream: Any = None,
+        cluster: Any = None,
+        dependent: bool = False,
+        unit_attrs: Any = None,
+        value_attrs: Any = None,
+    ) -> None:
+        """Trace the kernel, and have the host function launch it. An empty grid launches nothing.
+
+        Args:
+            grid, block: one to three sizes, static or not. A static block is known inside the kernel.
+            smem: the bytes of dynamic shared memory.
+            stream: by default, torch's current stream on the tensors' device.
+            cluster: the static size of a cluster of blocks (sm_90).
+            dependent: lets the kernel start before the one ahead of it in the stream has ended (sm_90). It must call
+                ``fx.nvvm.grid_dependency_wait()`` before it touches memory that earlier work uses.
+            value_attrs: hints. ``"nvvm.minctasm"`` and ``"nvvm.maxnreg"`` bound the registers; others are ignored.
+        """
+        host = builder.current()
+        host.state[KernelCall].pop(self, None)
+        grid, block = _sizes("grid", grid, 0, MAX_GRID), _sizes("block", block, 1, MAX_BLOCK)
+        hints = {"nvvm.maxnreg": host.trace.hints.get("maxnreg")} | self._hints | (value_attrs or {})
+        attributes: dict[str, Any] = {
+            _LAUNCH_BOUNDS[key]: int(value) for key, value in hints.items() if key in _LAUNCH_BOUNDS and value
+        }
+        if size := self._block_size(block):
+            attributes["fly.block"] = size
+        if (cluster is not None or dependent) and host.trace.target.sm < 90:
+            raise CompileError(
+                f"clusters and dependent launch need sm_90 or later, but the target is {host.trace.target.arch}"
+            )
+        kernel, arguments = self._trace(host, attributes)
+        stream = Stream(stream).value
+        handle = host.state[Stream] if stream is None else Int64(getattr(stream, "cuda_stream", stream))
+        numbers = [*grid, *block, _shared_bytes(SharedMemory.of(kernel), smem), handle]
+        settings = {"kernel": kernel.name, "cluster": _cluster(cluster), "dependent": bool(dependent)}
+        host.op("fly.launch", [*(number._ir() for number in numbers), *arguments], (), settings)
+
+    def _block_size(self, block: list[Any]) -> tuple[int, ...] | None:
+        size: Any = self._kernel._known_block_size
+        if all(extent.is_static() for extent in block):
+            if size not in (None, tuple(map(int, block))):
+                raise ValueError(
+                    f"the kernel is declared with known_block_size={size}, but the block is {tuple(map(int, block))}"
+                )
+            size = tuple(map(int, block))
+        elif size:
+            same = (block[0] == size[0]) & (block[1] == size[1]) & (block[2] == size[2])
+            same.require(
+                f"the kernel is declared with known_block_size={size}, but the block is ({{}}, {{}}, {{}})", *block
+            )
+        if size and math.prod(size) > MAX_BLOCK_THREADS:
+            raise ValueError(f"a block has at most {MAX_BLOCK_THREADS} threads, got {size}")
+        return size
+
+    def _trace(self, host: Function, attributes: dict[str, Any]) -> tuple[Function, list[Value]]:
+        """The traced kernel, and the host's values for its parameters."""
+        decorated, arguments = self._kernel, []
+
+        def collect(leaf: Any) -> Any:
+            if getattr(leaf, "address_space", None) is AddressSpace.Register:
+                raise TypeError("a register tensor cannot be passed to a kernel; pass its .load() instead")
+            if not leaf.is_static():
+                arguments.append(leaf._ir())
+            return leaf
+
+        given = dict(self._bound.arguments)
+        for name, value in given.items():
+            if isinstance(decorated._kinds[name], NumericMeta) and isinstance(value, int | float):
+                given[name] = decorated._kinds[name](value)
+        map_leaves(given, collect)
+        if (nbytes := sum(map(_parameter_bytes, arguments))) > MAX_PARAMETER_BYTES:
+            raise CompileError(
+                f"a kernel's arguments take at most {MAX_PARAMETER_BYTES} bytes, but these take {nbytes}"
+            )
+        types = (value.type for value in arguments)
+        with host.trace.function(decorated._name, True, decorated._source.site) as kernel:
+            kernel.attributes.update(attributes)
+            with host.trace.at(decorated._source.site):
+                seen = map_leaves(
+                    given, lambda x: x if x.is_static() else x._holding(kernel.parameter(next(types)), (x,))
+                )
+            bound = inspect.BoundArguments(self._bound.signature, seen)
+            if decorated._source.rewritten()(*bound.args, **bound.kwargs) is not None:
+                raise TypeError(f"the kernel {decorated.__name__} cannot return a value: store it to a tensor")
+        return kernel, arguments
+
+
+def _parameter_bytes(value: Value) -> int:
+    return TENSOR_MAP_BYTES if value.type == TENSOR_MAP else 8 * (unshaped(value.type)[1] or 1)
+
+
+def _sizes(what: str, given: Any, least: int, limits: tuple[int, ...]) -> list[Any]:
+    """Three ``Int64`` values. The static ones are checked now, and the others at each launch."""
+    given = given.tree if isinstance(given, IntTuple) else given
+    listed = list(given) if isinstance(given, list | tuple) else [given]
+    if not 1 <= len(listed) <= 3 or not all(literal_type(size).is_integer for size in listed):
+        raise ValueError(f"{what} is one to three integers, got {given!r}")
+    sizes = [Int64(size) for size in (*listed, 1, 1)[:3]]
+    for size, axis, limit in zip(sizes, "xyz", limits, strict=True):
+        if size.is_static() and not least <= int(size) <= limit:
+            raise ValueError(f"{what}.{axis} must be in {least}..{limit}, got {int(size)}")
+    return sizes
+
+
+def _cluster(given: Any) -> tuple[int, ...]:
+    sizes = () if given is None else tuple(map(int, _sizes("cluster", given, 1, (MAX_CLUSTER_BLOCKS,) * 3)))
+    if math.prod(sizes) > MAX_CLUSTER_BLOCKS:
+        raise ValueError(f"a cluster has at most {MAX_CLUSTER_BLOCKS} blocks, got {sizes}")
+    return sizes
+
+
+def _shared_bytes(memory: SharedMemory, smem: Any) -> Any:
+    dynamic = Int64(memory.least_dynamic_bytes if smem is None else smem)
+    enough, message = (
+        dynamic >= memory.least_dynamic_bytes,
+        f"smem must be at least {memory.least_dynamic_bytes} bytes, got {{}}",
+    )
+    if enough.is_static() and not enough:
+        raise ValueError(message.format(int(dynamic)))
+    enough.require(message, dynamic)
+    total = (dynamic > 0).select(dynamic + memory.dynamic_offset, memory.static_bytes)
+    target = builder.current().trace.target
+    if total.is_static() and int(total) > target.max_shared_bytes:
+        raise CompileError(
+            f"a block has at most {target.max_shared_bytes} bytes of shared memory on {target.arch}, but "
+            f"this asks for {int(total)}"
+        )
+    return total
+
+
+def check_launched(host: Function) -> None:
+    for call, site in host.state.get(KernelCall, {}).items():
+        raise CompileError(
+            f"{site}: the kernel {call._kernel.__name__} is called but never launched; add .launch(grid=..., block=...)"
+        )
+
+
+def kernel(func: Callable[..., None] | None = None, *, name: str | None = None, known_block_size: Any = None) -> Any:
+    """Declare a kernel. A :func:`jit` function runs it with ``kernel(args).launch(grid=..., block=...)``.
+
+    Arguments may be any traced values, and containers of them; what is static on the host stays static in the kernel.
+    """
+    if func is None:
+        return functools.partial(kernel, name=name, known_block_size=known_block_size)
+    return KernelFunction(func, name, known_block_size)

@@ -1,0 +1,240 @@
+"""Tensors and pointers as arguments of a jit function."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from ..expr import numeric as n
+from ..expr.enum import AddressSpace
+from ..expr.pointer import POINTER_TYPES, Pointer, PointerType, checked_alignment, natural_alignment
+from ..expr.tensor import Tensor
+from ..ir.builder import Function
+from ..layout import Layout
+from ..runtime.device import CPU
+from .dlpack import Array, read_dlpack
+
+_NARROW = 2**31 - 2**24  # sizes under this fit an Int32, with room for a ragged edge's overhang
+_BY_NAME = {
+    np.dtype(dtype.numpy_dtype).name: dtype
+    for dtype in reversed(n.SCALAR_TYPES)
+    if dtype.numpy_dtype and dtype.width not in (4, 6)
+}
+
+
+def _element_type(dtype: Any) -> Any:
+    name = str(dtype).removeprefix("torch.")
+    if name not in _BY_NAME:
+        raise TypeError(f"tensors of {dtype} are not supported; view packed data as uint8")
+    return _BY_NAME[name]
+
+
+def read_array(x: Any) -> Array | None:
+    """The memory of a torch tensor, a NumPy array or any DLPack producer."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(x, torch.Tensor):
+        if not (x.is_cuda or x.is_cpu) or x.layout is not torch.strided or x.is_neg():
+            raise TypeError(
+                f"a tensor must be dense, resolved, and on the CPU or a CUDA device; got {x.layout} on {x.device}"
+            )
+        return Array(x.data_ptr(), _element_type(x.dtype), tuple(x.shape), x.stride(), x.get_device(), x)
+    if isinstance(x, np.ndarray):
+        if any(stride % x.itemsize for stride in x.strides):
+            raise TypeError(f"an array's strides must be whole elements, got {x.strides} bytes for {x.dtype}")
+        return Array(x.ctypes.data, _element_type(x.dtype), x.shape, tuple(s // x.itemsize for s in x.strides), CPU, x)
+    return read_dlpack(x) if hasattr(x, "__dlpack__") else None
+
+
+class RunTime(NamedTuple):
+    """An extent or a stride that is passed at each call."""
+
+    width: int
+    divisibility: int = 1
+
+
+class TensorSpec(NamedTuple):
+    """What a tensor argument's code depends on."""
+
+    dtype: Any
+    alignment: int
+    shape: tuple[int | RunTime, ...]
+    strides: tuple[int | RunTime, ...]
+
+    @property
+    def format(self) -> str:
+        return "Q" + "q" * sum(isinstance(leaf, RunTime) for leaf in self.shape + self.strides)
+
+    def trace(self, function: Function) -> Tensor:
+        def leaf(x: int | RunTime) -> Any:
+            return (
+                n.SIGNED[x.width](function.parameter(f"i{x.width}"))._multiple_of(x.divisibility)
+                if isinstance(x, RunTime)
+                else x
+            )
+
+        pointer = PointerSpec(PointerType(self.dtype, AddressSpace.Global, self.alignment)).trace(function)
+        shape, strides = (tuple(map(leaf, leaves)) for leaves in (self.shape, self.strides))
+        return Tensor(pointer, Layout(shape, strides) if len(shape) > 1 else Layout(*shape or (1,), *strides or (0,)))
+
+    def spans(self, words: Sequence[Any]) -> list[tuple[int, int]]:
+        address, *rest = words
+        leaves = [rest.pop(0) if isinstance(leaf, RunTime) else leaf for leaf in self.shape + self.strides]
+        shape, size = leaves[: len(self.shape)], natural_alignment(self.dtype)
+        reaches = [(extent - 1) * stride * size for extent, stride in zip(shape, leaves[len(shape) :], strict=True)]
+        return (
+            []
+            if 0 in shape
+            else [(address + sum(r for r in reaches if r < 0), address + sum(r for r in reaches if r > 0) + size)]
+        )
+
+
+class PointerSpec(NamedTuple):
+    type: PointerType
+
+    @property
+    def format(self) -> str:
+        return "Q"
+
+    def trace(self, function: Function) -> Pointer:
+        kind = self.type
+        return Pointer(
+            kind.element_type, kind.address_space, function.parameter(POINTER_TYPES[kind.address_space]), kind.alignment
+        )
+
+    def spans(self, words: Sequence[Any]) -> None:
+        """Unknown."""
+
+
+def _check_aligned(address: int, alignment: int) -> None:
+    if address % alignment:
+        raise ValueError(f"the address {address:#x} is not aligned to {alignment} bytes")
+
+
+def _extent_width(array: Array) -> int:
+    return 32 if math.prod(array.shape) < _NARROW and max(array.shape, default=0) < _NARROW else 64
+
+
+@functools.cache
+def _bare_spec(dtype: Any, rank: int, unit: int, width: int) -> TensorSpec:
+    strides = tuple(1 if axis == unit else RunTime(64) for axis in range(rank))
+    return TensorSpec(dtype, natural_alignment(dtype), (RunTime(width),) * rank, strides)
+
+
+def describe_array(array: Array) -> tuple[TensorSpec, tuple[int, ...], int]:
+    """A bare tensor: all is passed at run time, but for its first unit stride."""
+    strides = array.strides
+    unit = strides.index(1) if 1 in strides else len(strides)
+    spec = _bare_spec(array.dtype, len(strides), unit, _extent_width(array))
+    _check_aligned(array.address, spec.alignment)
+    return spec, (array.address, *array.shape, *strides[:unit], *strides[unit + 1 :]), array.device
+
+
+class TensorArgument:
+    """A tensor whose extents and strides are static until marked otherwise. The ``mark_`` methods return ``self``."""
+
+    def __init__(self, tensor: Any, assumed_align: int | None = None, use_32bit_stride: bool = False) -> None:
+        array = read_array(tensor)
+        if array is None:
+            raise TypeError(f"expected a torch tensor, a NumPy array or a DLPack producer, got {type(tensor).__name__}")
+        self._array, self._alignment = array, checked_alignment(assumed_align or natural_alignment(array.dtype))
+        _check_aligned(array.address, self._alignment)
+        reach = sum(max(extent, 1) * abs(stride) for extent, stride in zip(array.shape, array.strides, strict=True))
+        self._stride_width = 32 if use_32bit_stride and reach < _NARROW else 64
+        self._shape: list[int | RunTime] = list(array.shape)
+        self._strides: list[int | RunTime] = list(array.strides)
+
+    def _mark(
+        self, leaves: list[int | RunTime], values: Sequence[int], width: int, dims: Any, divisibility: Any
+    ) -> Self:
+        dims = list(dims) if isinstance(dims, list | tuple) else [dims]
+        divisors = list(divisibility) if isinstance(divisibility, list | tuple) else [divisibility] * len(dims)
+        if len(divisors) != len(dims) or not all(type(d) is int and -len(values) <= d < len(values) for d in dims):
+            raise ValueError(f"expected axes under {len(values)}, each with a divisibility; got {dims} and {divisors}")
+        for dim, divisor in zip(dims, divisors, strict=True):
+            if type(divisor) is not int or divisor < 1 or divisor & divisor - 1:
+                raise ValueError(f"a divisibility is a power of two, got {divisor!r}")
+            # The stride of an axis of extent 1 is never used, so it can be anything.
+            if values[dim] % divisor and (leaves is self._shape or self._array.shape[dim] > 1):
+                raise ValueError(f"axis {dim} has the value {values[dim]}, which {divisor} does not divide")
+        for dim, divisor in zip(dims, divisors, strict=True):
+            leaves[dim] = RunTime(width, divisor)
+        return self
+
+    def mark_shape_dynamic(self, dims: Any, divisibility: Any = 1) -> Self:
+        """Pass the extents of these axes at run time, as multiples of ``divisibility``."""
+        return self._mark(self._shape, self._array.shape, _extent_width(self._array), dims, divisibility)
+
+    def mark_stride_dynamic(self, dims: Any, divisibility: Any = 1) -> Self:
+        """Pass the strides of these axes at run time, as multiples of ``divisibility``."""
+        return self._mark(self._strides, self._array.strides, self._stride_width, dims, divisibility)
+
+    def mark_layout_dynamic(self, leading_dim: int | None = None, divisibility: int = 1) -> Self:
+        """Pass all at run time but the stride of ``leading_dim``, by default the first stride that is 1."""
+        strides = self._array.strides
+        axes = list(range(len(strides)))
+        if leading_dim is None and 1 in strides:
+            leading_dim = strides.index(1)
+        if leading_dim is not None and (not -len(axes) <= leading_dim < len(axes) or strides[leading_dim] != 1):
+            raise RuntimeError(
+                f"the leading axis must have stride 1, but axis {leading_dim} of the strides {strides} does not"
+            )
+        self.mark_stride_dynamic(
+            [axis for axis in axes if leading_dim is None or axis != axes[leading_dim]], divisibility
+        )
+        if leading_dim is not None:
+            self._strides[leading_dim] = 1
+        return self.mark_shape_dynamic(axes)
+
+    def _describe(self) -> tuple[TensorSpec, tuple[int, ...], int]:
+        array = self._array
+        pairs = zip(self._shape + self._strides, array.shape + array.strides, strict=True)
+        words = (array.address, *(value for leaf, value in pairs if isinstance(leaf, RunTime)))
+        return TensorSpec(array.dtype, self._alignment, tuple(self._shape), tuple(self._strides)), words, array.device
+
+
+def from_dlpack(tensor: Any, *, assumed_align: int | None = None, use_32bit_stride: bool = False) -> TensorArgument:
+    """Wrap any array, with all its extents and strides static. ``assumed_align`` is in bytes, and is checked."""
+    return TensorArgument(tensor, assumed_align, use_32bit_stride)
+
+
+def from_torch_tensor(
+    tensor: Any, *, assumed_align: int | None = None, use_32bit_stride: bool = False
+) -> TensorArgument:
+    """:func:`from_dlpack`."""
+    return TensorArgument(tensor, assumed_align, use_32bit_stride)
+
+
+class PointerArgument:
+    """A raw address. The memory behind it has no known size, so the CPU back end cannot check accesses to it."""
+
+    def __init__(self, kind: PointerType, address: int) -> None:
+        if kind.address_space > AddressSpace.Global:
+            raise ValueError(f"an argument points to global memory, not to {kind.address_space.name.lower()} memory")
+        _check_aligned(address, kind.alignment)
+        self._spec, self._address = PointerSpec(kind), address
+
+    def _describe(self) -> tuple[PointerSpec, tuple[int], int | None]:
+        from ..backends.cuda.driver import device_of
+
+        device = device_of(self._address) if self._address else None
+        return self._spec, (self._address,), CPU if device is None and self._address else device
+
+
+def from_c_void_p(
+    element_type: Any,
+    pointer: Any,
+    *,
+    address_space: AddressSpace = AddressSpace.Global,
+    assumed_align: int | None = None,
+) -> PointerArgument:
+    """A ``Pointer`` argument from an int, a ``ctypes.c_void_p`` or ``None``."""
+    address = pointer.value if isinstance(pointer, ctypes.c_void_p) else pointer
+    if address is not None and (type(address) is not int or not 0 <= address < 2**64):
+        raise TypeError(f"a pointer is an int, a ctypes.c_void_p or None; got {pointer!r}")
+    return PointerArgument(PointerType.get(element_type, address_space, assumed_align), address or 0)

@@ -251,7 +251,8 @@ def _slice(e: _Emitter, op: Op, a: Val) -> Val:
 
 @_rule("llvm.alloca")
 def _alloca(e: _Emitter, op: Op, count: Val) -> Val:
-    return e.code.allocate(int(count.ref), op.get("alignment"))
+    nbytes = int(op.text("elem_type").removeprefix("!llvm.array<").removesuffix(" x i8>"))
+    return e.code.allocate(int(count.ref) * nbytes, op.get("alignment"))
 
 
 @_rule("llvm.getelementptr")
@@ -283,7 +284,7 @@ def _shared_memory(e: _Emitter, op: Op) -> Val:
 
 @_rule("gpu.thread_id", "gpu.block_id", "gpu.block_dim", "gpu.grid_dim")
 def _special(e: _Emitter, op: Op) -> Val:
-    return e.code.special(op.name.removeprefix("gpu."), op.text("dimension")[-2]).to("i64")
+    return e.code.special(op.name.removeprefix("gpu."), op.text("dimension").rstrip(">")[-1]).to("i64")
 
 
 @_rule("gpu.barrier")

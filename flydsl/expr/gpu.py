@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..ir import builder
-from ..ir.types import Syntax
 from ..isa.warp import Ballot, Shuffle, WarpSync
 from .enum import AddressSpace
 from .numeric import Boolean, Int32, Uint32, as_numeric
@@ -27,8 +26,8 @@ class Tuple3D:
         self._name, self._op = name, op
 
     def _read(self, axis: str) -> Any:
-        builder.current_kernel(f"fx.{self._name}")
-        index = builder.op(self._op, (), "index", dimension=Syntax(f"#gpu<dim {axis}>"))
+        kernel = builder.current_kernel(f"fx.{self._name}")
+        index = builder.op(self._op, (), "index", dimension=kernel.trace.mlir.dimensions[axis])
         return Int32(builder.op("arith.index_cast", [index], "i32"))
 
     x = property(lambda self: self._read("x"))

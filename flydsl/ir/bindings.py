@@ -55,6 +55,12 @@ class Mlir:
         listed = ", ".join(map(str, lanes))
         return Syntax(f"array<i64: {listed}>" if self._has_dense_masks else f"[{listed}]")
 
+    @functools.cached_property
+    def dimensions(self) -> dict[str, Syntax]:
+        """The attribute for each of the axes x, y and z, whose spelling differs between versions of LLVM."""
+        reads = self.parse("\n".join(f"gpu.thread_id {axis}" for axis in "xyz"))
+        return {axis: Syntax(op.attributes["dimension"]) for axis, op in zip("xyz", reads.body, strict=True)}
+
     def parse(self, text: str) -> Any:
         try:
             return self.ir.Module.parse(text, self.context)

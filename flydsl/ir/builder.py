@@ -82,9 +82,9 @@ class Function:
 
     def registers(self, nbytes: int) -> Value:
         """Per-thread storage that lasts for the whole function."""
-        count = self.constant(str(nbytes), "i32")
+        one, array = self.constant("1", "i32"), Syntax(f"!llvm.array<{nbytes} x i8>")
         with self._before(self.body, self._prologue):
-            return self.op("llvm.alloca", [count], [REGISTER], {"elem_type": Syntax("i8"), "alignment": 16})[0]
+            return self.op("llvm.alloca", [one], [REGISTER], {"elem_type": array, "alignment": 16})[0]
 
     def later(self, emit: Callable[[], None]) -> None:
         """Have ``emit`` add operations at this point, once the whole function is known."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 
-from ..ir.llvm import Val, Variable, bits_of, lanes_of, mangle, with_element
+from ..ir.llvm import Val, Variable, bits_of, element_of, lanes_of, mangle, with_element
 from ..ir.reader import Block, Op, type_of
 from ..isa.instruction import REGISTRY, Results
 from .constants import constant_text
@@ -96,23 +96,8 @@ _LIBRARY = _table("math", "exp exp2 expm1 log log2 log10 log1p rsqrt cbrt round 
 _LIBRARY |= _table("math", "sinh cosh tanh asinh acosh atanh erf powf") | {"arith.remf": "fmod", "fly.erfc": "erfc"}
 _CMPI = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
 _CMPF = (
-    "false",
-    "oeq",
-    "ogt",
-    "oge",
-    "olt",
-    "ole",
-    "one",
-    "ord",
-    "ueq",
-    "ugt",
-    "uge",
-    "ult",
-    "ule",
-    "une",
-    "uno",
-    "true",
-)
+    "false", "oeq", "ogt", "oge", "olt", "ole", "one", "ord", "ueq", "ugt", "uge", "ult", "ule", "une", "uno", "true",
+)  # fmt: skip
 
 
 @_rule("arith.constant", "llvm.mlir.constant")
@@ -138,7 +123,22 @@ def _division(e: _Emitter, op: Op, a: Val, b: Val) -> Val:
         e.code.check(e.code.all_lanes(b.ne(0)), "integer division by zero")
         if name[0] == "s":  # the least integer over -1 traps on the host; over 1 it gives the same wrapped answer
             b = (a.eq(-(1 << bits_of(a.type) // (lanes_of(a.type) or 1) - 1)) & b.eq(-1)).select(0 - b, b)
+    if element_of(a.type) == "i128":
+        return e.code.lanewise(lambda x, y: _long_division(e.code, name, x, y), a, b)
     return e.code.emit(a.type, f"{name} {a}, {b.ref}")
+
+
+def _long_division(code: Lowering, name: str, a: Val, b: Val) -> Val:
+    """A bit at a time: LLVM would call a routine that not every process has."""
+    top, bottom = ((x < 0).select(0 - x, x) if name[0] == "s" else x for x in (a, b))
+    quotient, rest = code.variable("i128", top), code.variable("i128", 0)
+    with code.loop(128):
+        partial = rest.get() << 1 | quotient.get() >> 127
+        fits = code.emit("i1", f"icmp uge {partial}, {bottom.ref}")
+        rest.set(fits.select(partial - bottom, partial))
+        quotient.set(quotient.get() << 1 | fits.to("i128"))
+    result, sign = (quotient.get(), a ^ b) if name.endswith("div") else (rest.get(), a)
+    return (sign < 0).select(0 - result, result) if name[0] == "s" else result
 
 
 @_rule("arith.mulsi_extended", "arith.mului_extended")

@@ -90,15 +90,19 @@ def constant(v: Any, type: Any = None, index: bool = False) -> Any:
 def shrui(value: Any, amount: Any) -> Any:
     """Shift right, filling with zeros. The result has the type of ``value``."""
     value, amount = alike("shrui", n.as_numeric(value), amount, real=False)
+    if value.dtype.width < 8:
+        return ((value.to(n.Int32) & (1 << value.dtype.width) - 1) >> amount).to(value.dtype)
     unsigned = n.UNSIGNED[value.dtype.width]
     return (value.to(unsigned) >> amount.to(unsigned)).to(value.dtype)
 
 
 def ceildiv(lhs: Any, rhs: Any) -> Any:
     """Integer division, rounded toward plus infinity. Nothing overflows on the way."""
-    alike("ceildiv", *semantics.unify((lhs, rhs)), real=False)
-    lhs = n.as_numeric(lhs)
-    return lhs // rhs + (lhs % rhs != 0)
+    lhs, rhs = (n.as_numeric(each) for each in (lhs, rhs))
+    if lhs.dtype.is_float or rhs.dtype.is_float:
+        raise TypeError(f"ceildiv needs integers, got {lhs!r} and {rhs!r}")
+    quotient, rest = divmod(lhs, rhs)
+    return quotient + (rest != 0).to(quotient.dtype)
 
 
 def _flat(values: Any) -> Iterator[Any]:

@@ -13,6 +13,7 @@ from ..ir import builder
 from . import numeric as n
 from . import semantics
 from .enum import RoundingMode
+from .fast_math import fastmath
 
 
 def fold(x: Any, dtype: Any) -> Any:
@@ -22,12 +23,19 @@ def fold(x: Any, dtype: Any) -> Any:
     if dtype.width == 1:
         return bool(x)
     if dtype.is_float:
+        if isinstance(x, int | np.integer) and dtype.width < 64:
+            x = _odd_f64(int(x))
         with np.errstate(all="ignore"):
             return float(dtype.numpy_dtype(x if dtype.width >= 32 else _odd_f32(float(x))))
     low = -(1 << dtype.width - 1) if dtype.signed else 0
     if isinstance(x, float | np.floating):
         return 0 if math.isnan(x) else int(min(max(float(x), low), low + (1 << dtype.width) - 1))
     return (int(x) - low) % (1 << dtype.width) + low
+
+
+def _odd_f64(x: int) -> float:
+    dropped = max(0, abs(x).bit_length() - 53)
+    return math.copysign((abs(x) >> dropped | (x % (1 << dropped) != 0)) << dropped, x)
 
 
 def _odd_f32(x: float) -> Any:
@@ -70,24 +78,34 @@ def cast(x: Any, dtype: Any, rounding_mode: RoundingMode | None = None) -> Any:
             raise TypeError(f"a rounding mode is for casts between floats, not {source.__name__} to {dtype.__name__}")
         if x.is_static():
             raise ValueError(f"a rounding mode is for run-time values, but {x!r} is static")
-        if rounding_mode != RoundingMode.to_nearest_even and source is not dtype:
-            return _directed(x, dtype, RoundingMode(rounding_mode))
     if source is dtype:
         return x
     if x.is_static():
         return dtype(x._value)
+    if source.is_integer and dtype.is_integer and dtype is not n.Boolean:
+        return _resize(x, dtype)
+    with fastmath("none"):
+        if rounding_mode in (None, RoundingMode.to_nearest_even) or dtype.width > max(source.width, 16):
+            return _nearest(x, dtype)
+        return _directed(x, dtype, RoundingMode(rounding_mode))
+
+
+def _nearest(x: Any, dtype: Any) -> Any:
+    source = x.dtype
     if source._is_storage:
         return _decode(x).to(dtype)
     if dtype is n.Boolean:
         return x != source(0)
     if dtype.is_integer:
-        if source.is_float:
-            wide = x if source.width >= 32 else x.to(n.Float32)
-            return semantics.apply("arith.fptosi" if dtype.signed else "arith.fptoui", wide, dtype=dtype)
-        return _resize(x, dtype)
+        if dtype.width == 128:
+            return _to_128_bits(x.to(n.Float64), dtype)
+        wide = x if source.width >= 32 else x.to(n.Float32)
+        return semantics.apply("arith.fptosi" if dtype.signed else "arith.fptoui", wide, dtype=dtype)
     if source.is_integer:
-        if dtype.width < 32:
-            return x.to(n.Float32 if source.width <= 16 or dtype is n.Float16 else n.Float64).to(dtype)
+        if source.width == 128 or (source.width > 16 and dtype in (n.BFloat16, n.Float8E8M0FNU)):
+            return _from_long_integer(x, dtype)
+        if dtype.width < 32:  # what Float32 cannot hold exactly overflows anyway
+            return x.to(n.Float32).to(dtype)
         return semantics.apply("arith.sitofp" if source.signed else "arith.uitofp", x, dtype=dtype)
     if dtype.width < 32 and source is not n.Float32:
         return (_round_to_odd(x) if source is n.Float64 else x.to(n.Float32)).to(dtype)
@@ -98,11 +116,38 @@ def cast(x: Any, dtype: Any, rounding_mode: RoundingMode | None = None) -> Any:
 
 def _resize(x: Any, dtype: Any) -> Any:
     source = x.dtype
-    if dtype.width < source.width:
-        return semantics.apply("arith.trunci", x, dtype=dtype)
-    extend = "arith.extsi" if source.signed else "arith.extui"
-    result = x._like(x._ir(), dtype) if dtype.width == source.width else semantics.apply(extend, x, dtype=dtype)
-    return result._multiple_of(x.divisibility) if x._lanes is None else result
+    if dtype.width == source.width:
+        result = x._like(x._ir(), dtype)
+    else:
+        how = "trunci" if dtype.width < source.width else "extsi" if source.signed else "extui"
+        result = semantics.apply(f"arith.{how}", x, dtype=dtype)
+    if x._lanes is not None:
+        return result
+    keeps_value = dtype.signed and dtype.width > source.width
+    return result._multiple_of(x.divisibility if keeps_value else x.divisibility & -x.divisibility)
+
+
+def _from_long_integer(x: Any, dtype: Any) -> Any:
+    """Convert the leading bits, rounded to odd, and scale them."""
+    real, word = (n.Float64, n.Uint64) if dtype is n.Float64 else (n.Float32, n.Uint32)
+    size, kept = abs(x).to(n.UNSIGNED[x.dtype.width]), word.width if dtype is real else 24
+    dropped = x.dtype.width - kept - semantics.apply("math.ctlz", size).to(n.Int32)
+    dropped = (dropped > 0).select(dropped, 0).to(word)
+    leading = size >> dropped
+    info = ml_dtypes.finfo(real.numpy_dtype)
+    scale = (dropped + (1 - info.minexp) << info.nmant).bitcast(real)
+    value = (leading | (leading << dropped != size)).to(word).to(real) * scale
+    return (x < 0).select(-value, value).to(dtype)
+
+
+def _to_128_bits(x: Any, dtype: Any) -> Any:
+    """By halves: LLVM would call a routine that not every process has."""
+    size = abs(x)
+    high = (size * 2.0**-64).to(n.Uint64)
+    low = (size - high.to(n.Float64) * 2.0**64).to(n.Uint64)
+    whole = high.to(dtype) << 64 | low.to(dtype)
+    least, most = dtype(-math.inf), dtype(math.inf)
+    return (x <= float(least)).select(least, (x >= float(most)).select(most, (x < 0).select(-whole, whole)))
 
 
 def _round_to_odd(x: Any) -> Any:
@@ -127,22 +172,17 @@ def _from_code(code: Any, dtype: Any) -> Any:
 
 
 def _directed(x: Any, dtype: Any, mode: RoundingMode) -> Any:
-    """Round to nearest, then step to the neighbouring code where that went the wrong way."""
-    near = x.to(dtype)
-    if dtype.width > x.dtype.width:
-        return near
+    """Round the magnitude to nearest, then step to the neighbouring code where that went the wrong way."""
     x = x.to(n.Float64 if x.dtype is n.Float64 else n.Float32)
-    size, got, code = abs(x), abs(near.to(x.dtype)), _code(near)
-    largest = float(ml_dtypes.finfo(dtype.numpy_dtype).max)
-    if mode == RoundingMode.to_nearest_away:
-        outward, step_in = size - got == abs(_from_code(code + 1, dtype).to(x.dtype)) - size, n.Boolean(False)
-    else:
-        outward = {RoundingMode.upward: x > 0, RoundingMode.downward: x < 0}.get(mode, n.Boolean(False))
-        step_in = ~outward & (got > size)
-    stepped = _from_code(code + (outward & (got < size) & (got < largest)) - step_in, dtype)
-    beyond = (size > largest) & (size < math.inf) & (mode != RoundingMode.to_nearest_away)
-    edge = (x < 0).select(x.dtype(-1), x.dtype(1)) * outward.select(x.dtype(math.inf), x.dtype(largest))
-    return beyond.select(edge.to(dtype), stepped)
+    size, largest = abs(x), float(ml_dtypes.finfo(dtype.numpy_dtype).max)
+    if mode == RoundingMode.to_nearest_away:  # setting the last bit moves a tie outward, and nothing across one
+        return ((size > 0) & (size < math.inf)).select(_from_code(_code(x) | 1, x.dtype), x).to(dtype)
+    outward = x > 0 if mode == RoundingMode.upward else x < 0 if mode == RoundingMode.downward else n.Boolean(False)
+    near = size.to(dtype)
+    got, code = near.to(x.dtype), _code(near)
+    stepped = _from_code(code + (outward & (got < size)) - (~outward & (got > size) & (code != 0)), dtype)
+    beyond = (outward | (size == math.inf)).select(x.dtype(math.inf), largest)
+    return semantics.apply_float("math.copysign", (size > largest).select(beyond, stepped.to(x.dtype)), x).to(dtype)
 
 
 class _Format(NamedTuple):
@@ -171,7 +211,7 @@ def _decode(x: Any) -> Any:
     magnitude = code & sign_bit - 1
     # Placed in an f32's fields, normal and subnormal codes alike are too small by the difference of the biases.
     value = ((code & sign_bit) << 32 - dtype.width | magnitude << 23 - form.fraction_bits).bitcast(n.Float32)
-    value = semantics.apply_float("arith.mulf", *semantics.unify((value, 2.0 ** (127 - form.bias))), fastmath="none")
+    value = value * 2.0 ** (127 - form.bias)
     if not form.signed_zero:
         return (code == sign_bit).select(math.nan, value)
     if math.isinf(dtype(math.inf).value):
@@ -184,15 +224,16 @@ def _encode(x: Any, dtype: Any) -> Any:
     bits = x.bitcast(n.Int32)
     size = bits & 0x7FFFFFFF
     if dtype is n.Float8E8M0FNU:
-        code = (size <= 0x400000).select(0, size + 0x400000 >> 23)
+        code = (size < 0x600000).select(0, size + 0x400000 >> 23)
         return _from_code(((bits <= 0) | (size >= 0x7F400000)).select(255, code), dtype)
     form = _format(dtype)
     dropped = 23 - form.fraction_bits
     normal = size - (127 - form.bias << 23) + ((1 << dropped - 1) - 1) + (size >> dropped & 1) >> dropped
     # Adding a float whose last place is the subnormals' spacing rounds to that spacing.
     magic = n.Float32(2.0 ** (24 - form.bias - form.fraction_bits))
-    rounded = semantics.apply_float("arith.addf", *semantics.unify((size.bitcast(n.Float32), magic)), fastmath="none")
+    rounded = size.bitcast(n.Float32) + magic
     code = (size < 128 - form.bias << 23).select(rounded.bitcast(n.Int32) - magic.bitcast(n.Int32), normal)
     code = (size > 0x7F800000).select(form.nan, (code > form.largest).select(form.overflow, code))
     sign = bits >> 32 - dtype.width & 1 << dtype.width - 1
-    return _from_code(code | (sign if form.signed_zero else (code == 0).select(0, sign)), dtype)
+    # Where a format has no NaN, form.nan is -0: a NaN becomes the zero of the other sign.
+    return _from_code(code ^ sign if form.signed_zero else (code == 0).select(0, code | sign), dtype)

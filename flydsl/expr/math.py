@@ -77,9 +77,8 @@ def powf(base: Any, exp: Any, *, fastmath: Any = None) -> Any:
 def fpowi(base: Any, exp: Any, *, fastmath: Any = None) -> Any:
     """A float to an integer power."""
     (base,), (exp,) = arith.alike("fpowi", base), arith.alike("fpowi's exponent", exp, real=False)
-    size = powf(abs(base).to(n.Float64 if base.dtype is n.Float64 else n.Float32), exp, fastmath=fastmath).to(
-        base.dtype
-    )
+    real = n.Float64 if base.dtype is n.Float64 else n.Float32
+    size = powf(abs(base).to(real), exp, fastmath=fastmath).to(base.dtype)
     return (exp & 1).select(copysign(size, base), size)
 
 
@@ -130,6 +129,12 @@ def ctpop(x: Any) -> Any:
     return semantics.apply("math.ctpop", *arith.alike("ctpop", x, real=False))
 
 
+def _size(what: str, x: Any) -> Any:
+    """``|x|``, with no leave to assume what the caller is about to ask."""
+    (x,) = arith.alike(what, x)
+    return absf(x.to(n.Float64 if x.dtype is n.Float64 else n.Float32), fastmath="none")
+
+
 def isnan(x: Any, *, fastmath: Any = None) -> Any:
     """Whether ``x`` is NaN."""
     (x,) = arith.alike("isnan", x)
@@ -138,15 +143,15 @@ def isnan(x: Any, *, fastmath: Any = None) -> Any:
 
 def isinf(x: Any, *, fastmath: Any = None) -> Any:
     """Whether ``x`` is infinite."""
-    return abs(*arith.alike("isinf", x)) == math.inf
+    return _size("isinf", x) == math.inf
 
 
 def isfinite(x: Any, *, fastmath: Any = None) -> Any:
     """Whether ``x`` is neither infinite nor NaN."""
-    return abs(*arith.alike("isfinite", x)) < math.inf
+    return _size("isfinite", x) < math.inf
 
 
 def isnormal(x: Any, *, fastmath: Any = None) -> Any:
     """Whether ``x`` is finite, and neither zero nor subnormal."""
     (x,) = arith.alike("isnormal", x)
-    return isfinite(x) & (abs(x) >= x.dtype(float(ml_dtypes.finfo(x.dtype.numpy_dtype).smallest_normal)))
+    return isfinite(x) & (_size("isnormal", x) >= float(ml_dtypes.finfo(x.dtype.numpy_dtype).smallest_normal))

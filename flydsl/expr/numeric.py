@@ -196,8 +196,14 @@ class Integer(Numeric, Dynamic):
     _divisor: int
 
     def __init__(self, x: Any = 0) -> None:
-        super().__init__(x)
-        self._divisor = x._divisor if isinstance(x, Integer) and x.dtype.width <= self.dtype.width else 1
+        if isinstance(x, IntTuple) and x.is_leaf:
+            x = x.tree
+        if isinstance(x, Integer) and not x.is_static():
+            x = convert.cast(x, self.dtype)
+            self._value, self._divisor = x._value, x._divisor
+        else:
+            super().__init__(x)
+            self._divisor = 1
 
     @property
     def divisibility(self) -> int:
@@ -205,8 +211,11 @@ class Integer(Numeric, Dynamic):
         return abs(self._value) if self.is_static() else self._divisor
 
     def _multiple_of(self, divisor: int) -> Any:
-        """Record a fact about a scalar that has just been made."""
-        self._divisor = divisor or 1
+        """Record a fact about a scalar that has just been made.
+
+        Only powers of two survive wrapping, which is the daily work of unsigned and of narrow integers.
+        """
+        self._divisor = (divisor if self.dtype.signed and self.dtype.width >= 32 else divisor & -divisor) or 1
         return self
 
     def _holding(self, value: Value, like: tuple[Any, ...] = ()) -> Any:

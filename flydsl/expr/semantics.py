@@ -15,6 +15,7 @@ from . import numeric as n
 from .fast_math import flags_attribute
 
 _BITWISE = ("and_", "or_", "xor", "lshift", "rshift")
+_COUNTING = ("add", "sub", "mul", "truediv", "floordiv", "mod")  # here a Boolean is an Int32
 # The predicate numbers of arith.cmpi, signed and unsigned, and of arith.cmpf.
 _PREDICATES = {"eq": (0, 0, 1), "ne": (1, 1, 13), "lt": (2, 6, 4), "le": (3, 7, 5), "gt": (4, 8, 2), "ge": (5, 9, 3)}
 _INTEGER_OPS = {"add": "addi", "sub": "subi", "mul": "muli", "and_": "andi", "or_": "ori", "xor": "xori"}
@@ -69,7 +70,10 @@ def apply_float(name: str, *operands: Any, fastmath: Any = None, least_width: in
 
 
 def binary(name: str, left: Any, right: Any) -> Any:
-    dtype = promote(n.literal_type(left), n.literal_type(right))
+    types: Any = n.literal_type(left), n.literal_type(right)
+    if name in _COUNTING:
+        types = tuple(n.Int32 if each is n.Boolean else each for each in types)
+    dtype = promote(*types)
     if name in _BITWISE and dtype.is_float:
         raise TypeError(f"bitwise operators need integers, got {left!r} and {right!r}")
     if dtype is n.Boolean and name not in ("and_", "or_", "xor", *_PREDICATES):
@@ -78,11 +82,11 @@ def binary(name: str, left: Any, right: Any) -> Any:
         dtype = n.Float32 if dtype.width <= 32 else n.Float64
     divisor = right.value if isinstance(right, n.Numeric) else right
     if dtype.is_integer and not isinstance(divisor, n.Operand):
+        if name in ("lshift", "rshift") and divisor < 0:
+            raise ValueError(f"a shift count cannot be negative, got {divisor}")
         divisor = int(dtype(divisor))
         if name in ("floordiv", "mod") and divisor == 0:
             raise ZeroDivisionError("integer division or modulo by zero")
-        if name in ("lshift", "rshift") and divisor < 0:
-            raise ValueError(f"a shift count cannot be negative, got {divisor}")
     else:
         divisor = None
     if name == "pow" and dtype.is_float and n.literal_type(right).is_integer and isinstance(right, int) and right == 2:

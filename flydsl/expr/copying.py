@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..layout import Layout, get_, group, size
+from ..layout import Layout, coalesce, get_, group, size
+from ..layout.view import outer_layout
 from .control import when
 from .copy_atom import CopyAtom
+from .numeric import Integer
 from .pointer import as_pointer
 from .tensor import Tensor, as_tensor
 from .tiled_copy import TiledCopy
@@ -37,9 +39,29 @@ def copy(copy_atom: Any, src: Tensor, dst: Tensor, *, pred: Tensor | None = None
     An operand of one mode is one call of the atom, **whatever its extent and stride**: so operands have the shape
     ``((AtomV, RestV), Rest...)`` that partitioning gives. ``pred`` holds a flag for each call, in the shape
     ``(RestV, Rest...)`` or ``(Rest...)``. Keywords set the atom's state.
+
+    Given a :class:`TiledCopy` and not its atom, it checks that the values of each call are neighbours in memory.
     """
-    atom = _atom(copy_atom, "copy").set_value(state)
-    _unroll(atom, as_tensor(src, "copy"), as_tensor(dst, "copy"), None if pred is None else as_tensor(pred, "pred"))
+    atom, src, dst = _atom(copy_atom, "copy").set_value(state), as_tensor(src, "copy"), as_tensor(dst, "copy")
+    if isinstance(copy_atom, TiledCopy) and not atom._op.structured:
+        for operand in (src, dst):
+            _check_contiguous(atom, operand)
+    _unroll(atom, src, dst, None if pred is None else as_tensor(pred, "pred"))
+
+
+def _check_contiguous(atom: CopyAtom, operand: Tensor) -> None:
+    """A partition names the elements of each call, but the instruction moves those that follow the first in memory."""
+    call = outer_layout(operand)
+    while not call.shape.is_leaf and not (call.is_static_shape and size(call) == atom._values):
+        call = call[0]
+    if atom._values == 1 or not call.is_static_shape or size(call) != atom._values:
+        return
+    message = f"{atom._op} moves {atom._values} neighbours in memory, but in this operand they are"
+    stride = coalesce(call).stride_tree
+    if isinstance(stride, Integer):
+        (stride == 1).require(message + " {} apart", stride)
+    elif stride != 1:
+        raise ValueError(f"{message} laid out as {call.text}: {operand}; use a narrower atom or other values")
 
 
 def _unwrapped(tensor: Tensor) -> Tensor:
@@ -51,14 +73,16 @@ def _unwrapped(tensor: Tensor) -> Tensor:
 def _unroll(atom: CopyAtom, src: Tensor, dst: Tensor, pred: Tensor | None) -> None:
     src, dst = _unwrapped(src), _unwrapped(dst)
     rank, sizes = src.layout.rank, [size(tensor).tree for tensor in (src, dst) if tensor.layout.is_static_shape]
-    if atom._op.structured and sizes == [atom._values] * 2:
+    per_call = [int(size(side[1])) for side in (atom.layout_src_tv, atom.layout_dst_tv)]
+    if sizes == per_call and (atom._op.structured or src._run() == dst._run() == atom._values):
         return _call(atom, src, dst, None if pred is None else pred[0])
     if rank != dst.layout.rank:
         raise ValueError(f"copy needs operands of equal rank, got {src} and {dst}")
     if rank == 1:
         if atom._op.structured or (len(set(sizes)) > 1 and min(sizes) > 1):
             raise ValueError(
-                f"one call of {atom._op} moves {atom._values} values, but the operands are {src} and {dst}"
+                f"one call of {atom._op} reads {per_call[0]} values and writes {per_call[1]}, "
+                f"but the operands are {src} and {dst}"
             )
         return _call(atom, src, dst, None if pred is None else pred[0])
     sources, targets = group(src, 1, rank), group(dst, 1, rank)

@@ -33,6 +33,8 @@ def _move_box(m: Machine, tensor: Record, address: Val, origin: tuple[Val, ...],
     """Copy a box in pieces of 16 bytes. What lies outside the tensor is read as zero, and never written."""
     size, box = tensor.element_bytes, [tensor.box[d].to("i64") for d in range(len(origin))]
     start = [coordinate.to("i64", signed=True) for coordinate in origin]
+    message = "a TMA box starts at a multiple of 16 bytes along its contiguous mode, not at coordinate {}"
+    m.require((start[0] * size & 15).eq(0), message, start[0])
     with m.loop(tensor.box_bytes // 16) as piece:
         position = 16 * piece // size
         first = start[0] + position % box[0]
@@ -43,6 +45,9 @@ def _move_box(m: Machine, tensor: Record, address: Val, origin: tuple[Val, ...],
             inside &= (coordinate >= 0) & (coordinate < tensor.extents[d])
             offset += coordinate * tensor.strides[d - 1]
         count = m.intrinsic("smin", (tensor.extents[0] - first) * size, m.const("i64", 16))
+        if store:
+            message = "a TMA store writes 16 bytes at a time, so it would overwrite {} bytes after the tensor's row"
+            m.require(~inside | (count <= 0) | count.eq(16), message, 16 - count)
         local = m.shared(swizzled(address + 16 * piece, tensor.swizzle_bytes), 16, 16)
         if not store:
             m.fill(local, 0, 16)

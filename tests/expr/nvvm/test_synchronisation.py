@@ -1,0 +1,220 @@
+"""``cp.async``, mbarriers, pipelines, named barriers, clusters and the single instructions."""
+
+import pytest
+import torch
+
+import flydsl
+import flydsl.compiler as flyc
+import flydsl.expr as fx
+from flydsl.expr import nvvm
+from tests.expr.atom_support import needs_sm, noise, poison, run, same
+
+
+def test_cp_async(device):
+    """Each width copies plainly, under a predicate that skips, under one that zeroes, and cut short."""
+
+    @flyc.kernel
+    def kernel(x, out):
+        lane = fx.thread_idx.x
+        tile, pred = fx.make_smem_tensor(out.layout, fx.Int8), fx.make_rmem_tensor(1, fx.Boolean)
+        tile[None, None, lane, None].fill(7)
+        pred[0] = lane % 3 == 0
+        for i, bits in enumerate((32, 64, 128)):
+            plain, zeroing = (fx.make_copy_atom(nvvm.CpAsync(bits, fill), 8) for fill in (False, True))
+            fx.copy(plain, x[lane, None], tile[i, 0, lane, None])
+            fx.copy(plain, x[lane, None], tile[i, 1, lane, None], pred=pred)
+            fx.copy(zeroing, x[lane, None], tile[i, 2, lane, None], pred=pred)
+            fx.copy(plain, x[lane, None], tile[i, 3, lane, None], src_bytes=lane % (bits // 8 + 1))
+            nvvm.cp_async_commit()
+        for i in fx.range_constexpr(3):
+            nvvm.cp_async_wait(2 - i)
+            out[i, None, lane, None].store(tile[i, None, lane, None].load())
+
+    x, out = noise((32, 16), torch.int8, device), poison((3, 4, 32, 16), device, torch.int8)
+    run(kernel, x, out, block=32)
+    x, lane, byte = x.cpu(), torch.arange(32)[:, None], torch.arange(16)
+    for got, size in zip(out, (4, 8, 16), strict=True):
+        forms = [x, x.where(lane % 3 == 0, 7), x.where(lane % 3 == 0, 0), x.where(byte < lane % (size + 1), 0)]
+        same(got, torch.stack(forms).where(byte < size, 7))
+
+
+def test_mbarrier_phases(device):
+    """Two warps take turns at doubling and incrementing the same values."""
+    needs_sm(device, 90)
+
+    @flyc.kernel
+    def kernel(out):
+        turns, values = nvvm.Mbarrier.allocate(2), fx.make_smem_tensor(32, fx.Int32)
+        warp, lane = fx.warp_idx(), fx.lane_id()
+        if lane == 0:
+            turns[warp].init(32)
+        if warp == 0:
+            values[lane] = lane
+        fx.barrier()
+        for lap in range(5):
+            turns[warp].wait(lap % 2 ^ 1 ^ warp)
+            values[lane] = 2 * values[lane] if warp == 0 else values[lane] + 1
+            turns[1 - warp].arrive()
+        if warp == 1:
+            out[lane] = values[lane]
+
+    out = poison((32,), device, torch.int32)
+    run(kernel, out, block=64)
+    same(out, 32 * torch.arange(32) + 31)
+
+
+@pytest.mark.parametrize(("stages", "blocks"), [(1, 1), (3, 1), (2, 2)])
+def test_pipeline(hopper, stages, blocks):
+    """A producer warpgroup streams rows to a consumer. In a cluster, each block multicasts half of each row."""
+    width = 128 // blocks
+
+    @flyc.kernel
+    def kernel(tma, out, rows):
+        tiles = fx.make_smem_tensor((width, blocks, stages), fx.Int32)
+        ring, state = nvvm.Pipeline(stages, releases=4 * blocks, cluster=blocks > 1), nvvm.PipelineState()
+        rank, extra = (nvvm.cluster_rank(), {"multicast": 0b11}) if blocks > 1 else (0, {})
+        if fx.warp_idx() >= 4:
+            nvvm.setmaxnreg_dec(24)
+            if fx.warp_idx() == 4 and nvvm.elect_one():
+                for row in range(rows):
+                    full = ring.acquire(state, blocks * tma.nbytes)
+                    box = tma.box_at(128 * row + width * rank)
+                    fx.copy(tma, box, tiles[None, rank, state.stage], mbarrier=full, **extra)
+                    state = ring.next(state)
+        else:
+            total = 0
+            for _ in range(rows):
+                ring.wait(state)
+                total = 3 * total + tiles[None, None, state.stage][fx.thread_idx.x]
+                fx.warp_barrier()
+                if fx.lane_id() < blocks:
+                    ring.release(state, block=fx.lane_id() if blocks > 1 else None)
+                state = ring.next(state)
+            out[fx.block_idx.x, fx.thread_idx.x] = total
+        if blocks > 1:
+            nvvm.cluster_barrier()
+
+    @flyc.jit
+    def launch(x, out, rows):
+        call = kernel(nvvm.make_tma_atom(x, fx.make_layout(width, 1)), out, rows)
+        call.launch(grid=blocks, block=256, cluster=(blocks, 1, 1) if blocks > 1 else None)
+
+    x, out = noise((11, 128), torch.int8, "cpu").int(), poison((blocks, 128), hopper, torch.int32)
+    launch(x.flatten().to(hopper), out, 11)
+    same(out, (x * 3 ** torch.arange(10, -1, -1)[:, None]).sum(0).expand(blocks, -1))
+
+
+def test_named_barriers(device):
+    """Each of two pairs of warps hands values over, with barriers of its own."""
+
+    @flyc.kernel
+    def kernel(out):
+        box = fx.make_smem_tensor((32, 2), fx.Int32)
+        (pair, sends), lane, total = divmod(fx.warp_idx(), 2), fx.lane_id(), 0
+        for lap in range(3):
+            if sends == 1:
+                box[lane, pair] = 100 * pair + lane + lap
+                nvvm.named_barrier_arrive(1 + pair, 64)
+            else:
+                nvvm.named_barrier(1 + pair, 64)
+                total = 10 * total + box[31 - lane, pair]
+            nvvm.named_barrier(3 + pair, 64)
+        if sends == 0:
+            out[pair, lane] = total
+
+    out = poison((2, 32), device, torch.int32)
+    run(kernel, out, block=128)
+    same(out, 111 * (100 * torch.arange(2)[:, None] + torch.arange(31, -1, -1)) + 12)
+
+
+def test_setmaxnreg_reaches_the_ptx_with_a_bound_on_registers(hopper, dumped):
+    @flyc.kernel
+    def trade(out):
+        if fx.warp_idx() < 4:
+            nvvm.setmaxnreg_dec(40)
+        else:
+            nvvm.setmaxnreg_inc(232)
+        out[fx.thread_idx.x] = fx.thread_idx.x
+
+    out = poison((384,), hopper, torch.int32)
+    run(trade, out, block=384)
+    same(out, torch.arange(384))
+    for text in ("setmaxnreg.dec.sync.aligned.u32 40;", "setmaxnreg.inc.sync.aligned.u32 232;", ".minnctapersm 1"):
+        assert text in dumped("trade")
+
+
+def test_clusters_read_each_other(device):
+    needs_sm(device, 90)
+
+    @flyc.kernel
+    def kernel(out):
+        mine, (x, y, _), lane = fx.make_smem_tensor((4, 32), fx.Int32), fx.block_idx, fx.thread_idx.x
+        for i in fx.range_constexpr(4):
+            mine[i, lane] = 1000 * (4 * y + x) + 4 * lane + i
+        nvvm.cluster_barrier()
+        pointer, rank = fx.get_iter(mine[None, lane]), nvvm.cluster_rank()
+        wide = nvvm.cluster_load(pointer, rank ^ 1, fx.Int32x4)
+        values = [rank, nvvm.cluster_load(pointer, rank ^ 2), wide[0], wide[3]]
+        out[y, x, lane, None].store(fx.Vector.from_elements(values))
+        nvvm.cluster_barrier()
+
+    out = poison((2, 4, 32, 4), device, torch.int32)
+    run(kernel, out, grid=(4, 2), block=32, cluster=(2, 2, 1))
+    y, x, lane = torch.meshgrid(*map(torch.arange, (2, 4, 32)), indexing="ij")
+    above, beside = 1000 * (4 * (y ^ 1) + x) + 4 * lane, 1000 * (4 * y + (x ^ 1)) + 4 * lane
+    same(out, torch.stack([2 * y + x % 2, above, beside, beside + 3], -1))
+
+
+def test_elect_picks_one_lane_of_each_warp(device):
+    needs_sm(device, 90)
+
+    @flyc.kernel
+    def kernel(out):
+        out[fx.thread_idx.x] = nvvm.elect_one()
+
+    out = poison((96,), device, torch.int32)
+    run(kernel, out, block=96)
+    same(out.view(3, 32).sum(1), torch.ones(3))
+
+
+def test_byte_permute(device):
+    @flyc.kernel
+    def kernel(words, out):
+        i = fx.thread_idx.x
+        out[i] = nvvm.byte_permute(words[i, 0], words[i, 1], words[i, 2])
+
+    words, out = noise((256, 3), torch.int32, "cpu"), poison((256,), device, torch.int32)
+    run(kernel, words.to(device), out, block=256)
+    nibbles = words[:, 2:] >> torch.arange(0, 16, 4) & 15
+    picked = words.view(torch.int8).gather(1, nibbles & 7)
+    same(out.view(torch.int8).view(256, 4), torch.where(nibbles < 8, picked, picked >> 7))
+
+
+def test_a_dependent_launch_sees_the_one_before(device):
+    needs_sm(device, 90)
+
+    @flyc.kernel
+    def step(x, y):
+        nvvm.launch_dependents()
+        nvvm.grid_dependency_wait()
+        y[fx.thread_idx.x] = x[63 - fx.thread_idx.x] + 1
+
+    @flyc.jit
+    def launch(x, y, z):
+        step(x, y).launch(block=64)
+        step(y, z).launch(block=64, dependent=True)
+
+    x, y, z = noise((64,), torch.int16, device), *poison((2, 64), device, torch.int32)
+    launch(x, y, z)
+    same(z, x.int() + 2)
+
+
+def test_an_instruction_that_the_target_lacks(monkeypatch):
+    monkeypatch.setenv("ARCH", "sm_80")
+
+    @flyc.kernel
+    def kernel(x):
+        nvvm.cluster_barrier()
+
+    with pytest.raises(flydsl.CompileError, match="needs sm_90 or later, but the target is sm_80"):
+        run(kernel, torch.zeros(1))

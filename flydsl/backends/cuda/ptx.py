@@ -26,7 +26,7 @@ def generate_ptx(kernels: Sequence[Op], target: GPUTarget, dump: Dump | None) ->
             emit_function(kernel, code, code.arguments)
     # PTX for sm_90 runs on every later GPU, and no instruction here is newer.
     arch = target.arch if target.sm <= 90 else "sm_90"
-    machine = toolchain.target_machine("nvptx64-nvidia-cuda", arch, "+ptx83", 3)
+    machine = toolchain.target_machine("nvptx64-nvidia-cuda", arch, "+ptx84", 3)
     optimized = toolchain.optimize(str(module), machine, 3, maths.libraries(module))
     if dump:
         dump("device.ll", str(module))

@@ -7,15 +7,16 @@ from typing import Any
 
 from ..ir import builder
 from ..isa.warp import Ballot, Shuffle, WarpSync
+from .arena import SharedAllocator
 from .enum import AddressSpace
 from .numeric import Boolean, Int32, Uint32, as_numeric
 from .shared_memory import get_dyn_shared
 from .vector import Vector
 
 __all__ = [
-    "Tuple3D", "ballot", "barrier", "block_dim", "block_idx", "get_dyn_shared", "grid_dim", "known_block_size",
-    "lane_id", "num_warp_threads", "shuffle_down", "shuffle_idx", "shuffle_up", "shuffle_xor", "smem_space",
-    "thread_idx", "warp_barrier", "warp_idx",
+    "SharedAllocator", "Tuple3D", "ballot", "barrier", "block_dim", "block_idx", "get_dyn_shared", "grid_dim",
+    "known_block_size", "lane_id", "num_warp_threads", "shuffle_down", "shuffle_idx", "shuffle_up", "shuffle_xor",
+    "smem_space", "thread_idx", "warp_barrier", "warp_idx",
 ]  # fmt: skip
 
 

@@ -1,0 +1,231 @@
+"""Types that have a place in memory: their size and alignment, and reading and writing them through a byte pointer.
+
+A type joins in by defining four class methods: ``__dsl_size_of__()``, ``__dsl_align_of__()``,
+``__peek_from_ptr__(ptr)`` and ``__poke_into_ptr__(ptr, value)``.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, ClassVar
+
+from ..layout import to_tree
+from .numeric import Integer, NumericMeta, Uint8, scalar_type
+from .pointer import Pointer, as_pointer, checked_alignment, natural_alignment, recast_iter, stored_bits
+from .structure import Composite
+
+__all__ = ["Align", "Array", "Storage", "dsl_align_of", "dsl_size_of", "peek_from_ptr", "poke_into_ptr"]
+
+
+def type_name(kind: Any) -> str:
+    return getattr(kind, "__name__", None) or repr(kind)
+
+
+def round_up(offset: int, alignment: int) -> int:
+    return -(-offset // alignment) * alignment
+
+
+class _Scalar:
+    """The protocol, on behalf of a scalar type."""
+
+    def __init__(self, dtype: NumericMeta) -> None:
+        self._dtype = dtype
+
+    def __dsl_size_of__(self) -> int:
+        return self._dtype.width // 8
+
+    __dsl_align_of__ = __dsl_size_of__
+
+    def __peek_from_ptr__(self, ptr: Pointer) -> Any:
+        return recast_iter(self._dtype, ptr).load()
+
+    def __poke_into_ptr__(self, ptr: Pointer, value: Any) -> None:
+        recast_iter(self._dtype, ptr).store(self._dtype(value))
+
+
+def _storable(x: Any) -> Any:
+    kind = x if isinstance(x, type) else type(x)
+    if hasattr(x, "__dsl_size_of__"):
+        return x
+    if isinstance(kind, NumericMeta) and getattr(kind, "width", 0) >= 8:
+        return _Scalar(kind)
+    raise TypeError(
+        f"{type_name(x)} has no size in memory; scalars of whole bytes do, and fx.Array, structs and unions of them"
+    )
+
+
+def dsl_size_of(dsl_type: Any) -> int:
+    """The bytes that a type, or a value's type, takes in memory."""
+    return _storable(dsl_type).__dsl_size_of__()
+
+
+def dsl_align_of(dsl_type: Any) -> int:
+    """The number of bytes that the address of such a value is a multiple of."""
+    return _storable(dsl_type).__dsl_align_of__()
+
+
+def _bytes_at(dsl_type: Any, ptr: Pointer) -> Pointer:
+    return recast_iter(Uint8, as_pointer(ptr, f"a {type_name(dsl_type)} in memory")).aligned(dsl_align_of(dsl_type))
+
+
+def peek_from_ptr(dsl_type: Any, ptr: Pointer) -> Any:
+    """Read a value of that type at ``ptr``, which must be aligned for it. The pointer's element type is ignored."""
+    return _storable(dsl_type).__peek_from_ptr__(_bytes_at(dsl_type, ptr))
+
+
+def poke_into_ptr(dsl_type: Any, ptr: Pointer, value: Any) -> None:
+    """Write ``value`` as that type at ``ptr``, which must be aligned for it."""
+    _storable(dsl_type).__poke_into_ptr__(_bytes_at(dsl_type, ptr), value)
+
+
+@functools.cache
+def _instantiate(template: type, arguments: str, **attributes: Any) -> Any:
+    namespace = {"__module__": template.__module__, "__doc__": template.__doc__, **attributes}
+    return type(f"{template.__name__}[{arguments}]", (template,), namespace)
+
+
+def _parameter(cls: type, name: str, usage: str) -> Any:
+    if not hasattr(cls, name):
+        raise TypeError(f"fx.{cls.__name__} needs its parameters: write {usage}")
+    return getattr(cls, name)
+
+
+def _at_least(alignment: Any, natural: int, what: Any) -> int:
+    if checked_alignment(alignment) < natural:
+        raise ValueError(f"{type_name(what)} needs an alignment of at least {natural} bytes, got {alignment}")
+    return alignment
+
+
+class Array(Composite):
+    """``Array[E, N]`` or ``Array[E, N, align]``: ``N`` scalars of type ``E`` in a row.
+
+    Peeking one loads nothing. It gives an instance with ``.ptr``, ``a[i]``, ``a[i] = v`` and ``.view(layout)``.
+    """
+
+    dtype: ClassVar[NumericMeta]
+    size: ClassVar[int]
+    align: ClassVar[int]
+
+    def __class_getitem__(cls, parameters: Any) -> Any:
+        if not isinstance(parameters, tuple) or len(parameters) not in (2, 3):
+            raise TypeError(f"write fx.Array[dtype, size] or fx.Array[dtype, size, align], got {parameters!r}")
+        dtype, size = scalar_type(parameters[0]), to_tree(parameters[1])
+        if type(size) is not int or size < 1:
+            raise ValueError(f"an array's size is a static, positive integer, got {parameters[1]!r}")
+        natural = natural_alignment(dtype)
+        align = _at_least(parameters[2], natural, dtype) if parameters[2:] else natural
+        shown = f"{dtype.__name__}, {size}" + f", {align}" * (align != natural)
+        return _instantiate(Array, shown, dtype=dtype, size=size, align=align)
+
+    def __init__(self, ptr: Pointer) -> None:
+        self.ptr = recast_iter(_parameter(type(self), "dtype", "fx.Array[dtype, size]"), ptr)
+
+    @classmethod
+    def __dsl_size_of__(cls) -> int:
+        return -(-_parameter(cls, "size", "fx.Array[dtype, size]") * stored_bits(cls.dtype) // 8)
+
+    @classmethod
+    def __dsl_align_of__(cls) -> int:
+        return _parameter(cls, "align", "fx.Array[dtype, size]")
+
+    @classmethod
+    def __peek_from_ptr__(cls, ptr: Pointer) -> Array:
+        return cls(ptr)
+
+    @classmethod
+    def __poke_into_ptr__(cls, ptr: Pointer, value: Any) -> None:
+        raise TypeError(f"an {cls.__name__} cannot be written whole: peek it, and assign to its elements")
+
+    def _pointer_at(self, index: Any, count: int = 1) -> Pointer:
+        index, message = to_tree(index), f"index {{}} is out of range for an {type(self).__name__}"
+        if isinstance(index, Integer):
+            ((index >= 0) & (index <= self.size - count)).require(message, index)
+        elif type(index) is int and not 0 <= index <= self.size - count:
+            raise IndexError(message.format(index))
+        return self.ptr + index
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._pointer_at(index).load()
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._pointer_at(index, getattr(value, "numel", 1)).store(value)
+
+    def __len__(self) -> int:
+        return self.size
+
+    def view(self, layout: Any) -> Any:
+        """The tensor of these elements under ``layout``."""
+        return self.ptr.view(layout)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.ptr!r})"
+
+
+class Align:
+    """``Align[T, A]``: the type ``T``, placed on a multiple of ``A`` bytes. Its size and its values are ``T``'s."""
+
+    dtype: ClassVar[Any]
+    align: ClassVar[int]
+
+    def __class_getitem__(cls, parameters: Any) -> Any:
+        if not isinstance(parameters, tuple) or len(parameters) != 2:
+            raise TypeError(f"write fx.Align[type, bytes], got {parameters!r}")
+        inner, align = parameters
+        _at_least(align, dsl_align_of(inner), inner)
+        return _instantiate(Align, f"{type_name(inner)}, {align}", dtype=unaligned(inner), align=align)
+
+    @classmethod
+    def __dsl_size_of__(cls) -> int:
+        return dsl_size_of(_parameter(cls, "dtype", "fx.Align[type, bytes]"))
+
+    @classmethod
+    def __dsl_align_of__(cls) -> int:
+        return _parameter(cls, "align", "fx.Align[type, bytes]")
+
+    @classmethod
+    def __peek_from_ptr__(cls, ptr: Pointer) -> Any:
+        return peek_from_ptr(cls.dtype, ptr)
+
+    @classmethod
+    def __poke_into_ptr__(cls, ptr: Pointer, value: Any) -> None:
+        poke_into_ptr(cls.dtype, ptr, value)
+
+
+def unaligned(kind: Any) -> Any:
+    """The type of the values of ``kind``."""
+    return getattr(kind, "dtype", kind) if isinstance(kind, type) and issubclass(kind, Align) else kind
+
+
+class Storage(Composite):
+    """``Storage[T](ptr)``: the address of a ``T``. For a struct or a union, ``.field`` is the field's ``Storage``."""
+
+    _type: ClassVar[Any]
+
+    def __class_getitem__(cls, dsl_type: Any) -> Any:
+        dsl_size_of(dsl_type)
+        return _instantiate(Storage, type_name(dsl_type), _type=dsl_type)
+
+    def __init__(self, ptr: Pointer) -> None:
+        vars(self)["_ptr"] = _bytes_at(_parameter(type(self), "_type", "fx.Storage[type]"), ptr)
+
+    def peek(self) -> Any:
+        """Read the value. A struct is read field by field."""
+        return peek_from_ptr(self._type, self._ptr)
+
+    def poke(self, value: Any) -> None:
+        """Write the value."""
+        poke_into_ptr(self._type, self._ptr, value)
+
+    def __getattr__(self, name: str) -> Any:
+        places: Any = getattr(unaligned(self._type), "_places", dict)() if not name.startswith("__") else {}
+        if name not in places:
+            known = f"; its fields are {', '.join(places)}" if places else ""
+            raise AttributeError(f"a {type(self).__name__} has no field {name!r}{known}")
+        kind, offset = places[name]
+        return Storage.__class_getitem__(kind)(self._ptr + offset)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"a {type(self).__name__} is an address: write to it with .{name}.poke(value)")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._ptr!r})"

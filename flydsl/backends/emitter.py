@@ -297,6 +297,11 @@ def _require(e: _Emitter, op: Op, condition: Val, *details: Val) -> None:
     e.code.check(condition, op.get("message"), *details)
 
 
+@_rule("fly.print")
+def _print(e: _Emitter, op: Op, *values: Val) -> None:
+    e.code.print(op.get("texts"), op.get("conversions"), values)
+
+
 def _assign(variables: Sequence[Variable], values: Sequence[Val]) -> None:
     for variable, value in zip(variables, values, strict=True):
         variable.set(value)

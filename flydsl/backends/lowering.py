@@ -11,6 +11,7 @@ from ..ir import types
 from ..ir.llvm import Code, Operand, Val, element_of, lanes_of
 from ..ir.reader import Op
 from ..isa.instruction import Instruction, Results
+from . import console
 
 _SCALARS = {"f16": "half", "bf16": "bfloat", "f32": "float", "f64": "double", "index": "i64"}
 _POINTERS = {types.SHARED: "ptr addrspace(3)", types.GLOBAL: "ptr addrspace(1)"}
@@ -50,6 +51,9 @@ class Lowering(Code):
             return 1.0 / self.intrinsic("sqrt", *operands)
         suffix = "f" if operands[0].type == "float" else ""
         return self.call(operands[0].type, C_NAMES.get(name, name) + suffix, *operands)
+
+    def print(self, texts: Sequence[str], conversions: str, values: Sequence[Val]) -> None:
+        console.emit(self, texts, conversions, values)
 
     def special(self, name: str, axis: str) -> Val:
         """One of ``thread_id``, ``block_id``, ``block_dim`` and ``grid_dim``, as an i32."""

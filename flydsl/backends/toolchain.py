@@ -9,6 +9,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from ..errors import CompileError
+from . import console
 
 _lock = threading.RLock()
 _library_numbers = itertools.count()
@@ -96,7 +97,7 @@ def load_object(image: bytes, exports: Sequence[str], imports: Mapping[str, int]
     """Link an object file into this process. ``library[name]`` is an address, valid while the library lives."""
     with _lock:
         library = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
-        for name, address in (imports or {}).items():
+        for name, address in {**console.IMPORTS, **(imports or {})}.items():
             library.import_symbol(name, address)
         for name in exports:
             library.export_symbol(name)

@@ -11,7 +11,7 @@ from .. import toolchain
 from ..backend import Dump
 from ..emitter import emit_function, parameter_types
 from ..lowering import Lowering, llvm_type
-from . import maths
+from . import maths, printing
 
 _SPECIAL = {"thread_id": "tid", "block_id": "ctaid", "block_dim": "ntid", "grid_dim": "nctaid"}
 _CONSTRAINTS = {"i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d"}
@@ -80,6 +80,9 @@ class _Kernel(Lowering, Ptx):
     def shared_memory(self) -> Val:
         self.module.globals["@shared_memory"] = _SHARED
         return Val(self, "ptr addrspace(3)", "@shared_memory")
+
+    def print(self, texts: Sequence[str], conversions: str, values: Sequence[Val]) -> None:
+        printing.emit(self, texts, conversions, values)
 
     def math(self, name: str, operands: Sequence[Val], flags: str) -> Val:
         return maths.evaluate(self, name, operands, approximate="afn" in flags or "fast" in flags)

@@ -1,0 +1,184 @@
+"""Collectives over a block. Every thread calls them, and a barrier must come before their storage is used again."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import itertools
+import math
+from typing import Any, ClassVar
+
+from ... import compiler as flyc
+from ... import expr as fx
+from ...expr.numeric import scalar_type
+from ...ir import builder
+from ...ir.target import MAX_BLOCK_THREADS
+from .warp import combiner, warp_reduce, warp_scan_with_aggregate
+
+_NARROWEST_WARP = 32  # sizes the storage, which may be declared before the target is known
+
+
+class BlockReduceAlgorithm(enum.Enum):
+    """How :class:`BlockReduce` works. The last two are not implemented."""
+
+    WARP_REDUCTIONS = enum.auto()  # each warp reduces by itself; one barrier, and a slot per warp
+    RAKING = enum.auto()  # the first warp reduces everything; two barriers, and a slot per thread
+    RAKING_COMMUTATIVE_ONLY = enum.auto()
+    WARP_REDUCTIONS_NONDETERMINISTIC = enum.auto()
+
+
+class BlockScanAlgorithm(enum.Enum):
+    """How :class:`BlockScan` works. Only ``WARP_SCANS`` is implemented."""
+
+    WARP_SCANS = enum.auto()
+    RAKING = enum.auto()
+    RAKING_MEMOIZE = enum.auto()
+
+
+@functools.cache
+def _specialization(cls: Any, *parameters: Any) -> Any:
+    return cls(*parameters)
+
+
+class _Collective:
+    _algorithms: ClassVar[tuple[Any, ...]]  # those that are implemented, the default first
+
+    def __class_getitem__(cls: Any, parameters: Any) -> Any:
+        if not isinstance(parameters, tuple) or len(parameters) not in (2, 3):
+            raise TypeError(f"write {cls.__name__}[dtype, block_size], then perhaps an algorithm; got {parameters!r}")
+        dtype, size, algorithm, *_ = *parameters, None
+        extents = tuple(size) if isinstance(size, tuple | list) else (size,)
+        threads = math.prod(extents) if all(type(extent) is int and extent > 0 for extent in extents) else 0
+        if not 0 < len(extents) <= 3 or not 0 < threads <= MAX_BLOCK_THREADS or threads & threads - 1:
+            raise ValueError(
+                f"block_size is an int or (x, y, z), in all a power of two up to {MAX_BLOCK_THREADS}; got {size!r}"
+            )
+        default = cls._algorithms[0]
+        algorithm = default if algorithm is None else algorithm
+        if not isinstance(algorithm, type(default)):
+            raise TypeError(f"{cls.__name__}'s algorithm is a {type(default).__name__}, got {algorithm!r}")
+        if algorithm not in cls._algorithms:
+            raise NotImplementedError(f"{algorithm} is not implemented; use {' or '.join(map(str, cls._algorithms))}")
+        return _specialization(cls, scalar_type(dtype), (*extents, 1, 1)[:3], algorithm)
+
+    def __init__(self, dtype: Any, block_size: tuple[int, int, int], algorithm: Any) -> None:
+        self.dtype, self.block_size, self.algorithm = dtype, block_size, algorithm
+        self.block_threads = threads = math.prod(block_size)
+        slots = threads if algorithm is BlockReduceAlgorithm.RAKING else max(1, threads // _NARROWEST_WARP)
+        self._slots = fx.Array.__class_getitem__((dtype, slots))
+        self.SharedStorage = fx.Struct.__class_getitem__(slice("slots", self._slots))
+
+    @property
+    def warp_threads(self) -> int:
+        """The threads of a warp that take part."""
+        return min(self.block_threads, fx.num_warp_threads() if builder.tracing() else _NARROWEST_WARP)
+
+    @property
+    def num_warps(self) -> int:
+        """The warps of the block."""
+        return self.block_threads // self.warp_threads
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}[{self.dtype.__name__}, {self.block_size}, {self.algorithm.name}]"
+
+    def _thread(self) -> Any:
+        """The thread's linear index, once the launch is seen to have the right number of them."""
+        message = f"{self} needs a block of {self.block_threads} threads, but the launch has {{}}"
+        try:
+            width, height, depth = fx.known_block_size()
+        except RuntimeError:
+            width, height, depth = fx.block_dim
+        threads = fx.Int32(width * height * depth)
+        if threads.is_static() and threads != self.block_threads:
+            raise ValueError(message.format(int(threads)))
+        (threads == self.block_threads).require(message, threads)
+        x, y, z = fx.thread_idx
+        return x + width * (y + height * z)
+
+    def _items(self, value: Any) -> list[Any]:
+        return [self.dtype(item) for item in (value if isinstance(value, fx.Vector) else [value])]
+
+    def _slots_of(self, storage: Any) -> Any:
+        if not isinstance(storage, self.SharedStorage):
+            raise TypeError(f"storage= is allocator.allocate({self}.SharedStorage).peek(), got {storage!r}")
+        return storage.slots
+
+    @flyc.jit
+    def _warp_totals(self, total: Any, thread: Any, slots: Any) -> Any:
+        """Every group of ``num_warps`` lanes gets the totals of all warps, in order."""
+        if thread % self.warp_threads == 0:
+            slots[thread // self.warp_threads] = total
+        fx.barrier()
+        return slots[thread % self.num_warps]
+
+
+class BlockReduce(_Collective):
+    """``R = BlockReduce[dtype, block_size, algorithm]``; then ``R(value, op, storage=s)`` is the block's total.
+
+    ``s`` is ``allocator.allocate(R.SharedStorage).peek()``. The lanes of a vector ``value`` are combined too.
+    """
+
+    _algorithms = BlockReduceAlgorithm.WARP_REDUCTIONS, BlockReduceAlgorithm.RAKING
+
+    def __call__(self, value: Any, op: Any, *, storage: Any) -> Any:
+        thread, slots = self._thread(), self._slots_of(storage)
+        total = functools.reduce(combiner(op), self._items(value))
+        if self.num_warps > 1 and self.algorithm is BlockReduceAlgorithm.RAKING:
+            return self._rake(total, op, thread, slots)
+        total = warp_reduce(total, op, width=self.warp_threads)
+        if self.num_warps > 1:
+            total = warp_reduce(self._warp_totals(total, thread, slots), op, width=self.num_warps)
+        return self.dtype(total)
+
+    @flyc.jit
+    def _rake(self, value: Any, op: Any, thread: Any, slots: Any) -> Any:
+        slots[thread] = value
+        fx.barrier()
+        if thread < self.warp_threads:
+            column = [slots[thread + start] for start in fx.range_constexpr(0, self.block_threads, self.warp_threads)]
+            slots[thread] = warp_reduce(functools.reduce(combiner(op), column), op)
+        fx.barrier()
+        return slots[0]
+
+
+class BlockScan(_Collective):
+    """``S = BlockScan[dtype, block_size]``: prefixes in the order of the linear thread index, x fastest.
+
+    A vector ``value`` holds the thread's consecutive items. ``storage`` is as for :class:`BlockReduce`. The scans start
+    from ``init``, which the aggregate leaves out.
+    """
+
+    _algorithms = (BlockScanAlgorithm.WARP_SCANS,)
+
+    def inclusive(self, value: Any, op: Any, *, storage: Any, init: Any = None) -> Any:
+        """Each item, combined with all before it."""
+        return self.inclusive_with_aggregate(value, op, storage=storage, init=init)[0]
+
+    def exclusive(self, value: Any, op: Any, *, storage: Any, init: Any = None) -> Any:
+        """For each item, all before it combined. The first gets ``init``, or the identity of ``op``."""
+        return self.exclusive_with_aggregate(value, op, storage=storage, init=init)[0]
+
+    def inclusive_with_aggregate(self, value: Any, op: Any, *, storage: Any, init: Any = None) -> tuple[Any, Any]:
+        """:meth:`inclusive`, and the total of the block."""
+        prefixes, aggregate = self._scan(value, op, storage, init)
+        return self._shaped(prefixes[1:], value), aggregate
+
+    def exclusive_with_aggregate(self, value: Any, op: Any, *, storage: Any, init: Any = None) -> tuple[Any, Any]:
+        """:meth:`exclusive`, and the total of the block."""
+        prefixes, aggregate = self._scan(value, op, storage, init)
+        return self._shaped(prefixes[:-1], value), aggregate
+
+    def _shaped(self, items: list[Any], like: Any) -> Any:
+        is_vector = isinstance(like, fx.Vector)
+        return fx.Vector.from_elements(items, self.dtype).reshape(like.shape) if is_vector else self.dtype(items[0])
+
+    def _scan(self, value: Any, op: Any, storage: Any, init: Any) -> tuple[list[Any], Any]:
+        """The prefixes before each of the thread's items and after the last, and the aggregate."""
+        thread, slots, combine = self._thread(), self._slots_of(storage), combiner(op)
+        own = list(itertools.accumulate(self._items(value), combine))
+        _, before, aggregate = warp_scan_with_aggregate(own[-1], op, width=self.warp_threads, init=init)
+        if self.num_warps > 1:
+            totals = self._warp_totals(aggregate, thread, slots)
+            _, earlier_warps, aggregate = warp_scan_with_aggregate(totals, op, width=self.num_warps)
+            before = combine(fx.shuffle_idx(earlier_warps, thread // self.warp_threads, self.warp_threads), before)
+        return [before, *(combine(before, each) for each in own)], self.dtype(aggregate)

@@ -1,0 +1,94 @@
+"""Collectives over groups of ``width`` neighbouring lanes. The whole warp calls them; vectors go lane by lane."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from ... import expr as fx
+
+
+def combiner(op: Any) -> Callable[[Any, Any], Any]:
+    functions: dict[str, Any] = {"add": operator.add, "mul": operator.mul, "max": fx.max, "min": fx.min}
+    return functions[fx.ReductionOp(op)]
+
+
+def identity(op: Any, dtype: Any) -> Any:
+    if dtype.is_float:
+        least, most = -math.inf, math.inf
+    else:
+        least = -(1 << dtype.width - 1) if dtype.signed else 0
+        most = least + (1 << dtype.width) - 1
+    return dtype({"add": 0, "mul": 1, "max": least, "min": most}[fx.ReductionOp(op)])
+
+
+def _group_width(width: int | None) -> int:
+    lanes = fx.num_warp_threads()
+    if width is not None and (type(width) is not int or not 0 < width <= lanes or width & width - 1):
+        raise ValueError(f"a group's width is a Python int and a power of two up to {lanes}, got {width!r}")
+    return width or lanes
+
+
+def _distances(width: int) -> list[int]:
+    return [1 << step for step in range(width.bit_length() - 1)]
+
+
+def warp_reduce(value: Any, op: Any, *, width: int | None = None) -> Any:
+    """Combine the values of a group, by default the whole warp. All of its lanes get the same bits.
+
+    ``op`` is a ``ReductionOp``. On floats ``MAX`` and ``MIN`` propagate NaN.
+    """
+    value, combine, width = fx.as_numeric(value), combiner(op), _group_width(width)
+    for distance in _distances(width):
+        value = combine(value, fx.shuffle_xor(value, distance, width))
+    return value
+
+
+def warp_scan_with_aggregate(
+    value: Any, op: Any, *, width: int | None = None, init: Any = None
+) -> tuple[Any, Any, Any]:
+    """``(inclusive, exclusive, aggregate)``: the group's values combined up to this lane, before it, and in all.
+
+    Both scans start from ``init``, or else from the identity of ``op``. The aggregate leaves ``init`` out.
+    """
+    inclusive, width = _prefixes(value, op, width)
+    aggregate = fx.shuffle_idx(inclusive, fx.lane_id() | width - 1, width)
+    return _from(init, op, inclusive), _exclusive(inclusive, op, width, init), aggregate
+
+
+def warp_scan(value: Any, op: Any, *, width: int | None = None, init: Any = None) -> tuple[Any, Any]:
+    """``(inclusive, exclusive)``, as in :func:`warp_scan_with_aggregate`."""
+    inclusive, width = _prefixes(value, op, width)
+    return _from(init, op, inclusive), _exclusive(inclusive, op, width, init)
+
+
+def warp_inclusive_scan(value: Any, op: Any, *, width: int | None = None, init: Any = None) -> Any:
+    """``init`` and the group's values up to this lane's, combined."""
+    return _from(init, op, _prefixes(value, op, width)[0])
+
+
+def warp_exclusive_scan(value: Any, op: Any, *, width: int | None = None, init: Any = None) -> Any:
+    """``init`` and the group's values before this lane's, combined. The first lane gets ``init``, or the identity."""
+    inclusive, width = _prefixes(value, op, width)
+    return _exclusive(inclusive, op, width, init)
+
+
+def _prefixes(value: Any, op: Any, width: int | None) -> tuple[Any, int]:
+    value, combine, width = fx.as_numeric(value), combiner(op), _group_width(width)
+    position = fx.lane_id() % width
+    for distance in _distances(width):
+        value = (position >= distance).select(combine(fx.shuffle_up(value, distance, width), value), value)
+    return value, width
+
+
+def _like(value: Any, init: Any) -> Any:
+    return init.to(value.dtype) if isinstance(init, fx.Vector) else value.dtype(init)
+
+
+def _from(init: Any, op: Any, value: Any) -> Any:
+    return value if init is None else combiner(op)(_like(value, init), value)
+
+
+def _exclusive(inclusive: Any, op: Any, width: int, init: Any) -> Any:
+    first = identity(op, inclusive.dtype) if init is None else _like(inclusive, init)
+    return (fx.lane_id() % width == 0).select(first, _from(init, op, fx.shuffle_up(inclusive, 1, width)))

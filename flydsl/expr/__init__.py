@@ -1,11 +1,15 @@
 """The language, imported as ``fx``. Importing it loads neither torch nor a compiler."""
 
 # isort: off
-from . import typing, arith, atomic, derived, gpu, math, nvvm
+import importlib as _importlib
+from typing import Any as _Any
+
+from . import typing, arith, atomic, derived, gpu, math, nvvm, struct as _struct
 from .arith import *
 from .atomic import *
 from .gpu import *
 from .math import *
+from .struct import *  # from here on fx.struct is the decorator, and not its module
 from .typing import *  # last: fx.select picks modes, and is not arith.select
 
 __all__ = ["arith", "derived", "gpu", "math", "nvvm"]
@@ -13,4 +17,13 @@ __all__ += arith.__all__
 __all__ += atomic.__all__
 __all__ += gpu.__all__
 __all__ += math.__all__
+__all__ += _struct.__all__
 __all__ += typing.__all__
+globals()["__all__"] = sorted(set(__all__))  # some names have two homes
+
+
+def __getattr__(name: str) -> _Any:
+    """``fx.coop`` and ``fx.random`` are written in the language, so they load on first use."""
+    if name in ("coop", "random"):
+        return _importlib.import_module(f"..extension.{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -5,11 +5,12 @@ from .annotations import *
 from .gpu import Tuple3D
 from .numeric import *
 from .primitive import *
+from .storable import Array
 from .vector import *
 
 globals().update(vector.ALIASES)
 
-__all__ = ["Tuple3D", *vector.ALIASES]
+__all__ = ["Array", "Tuple3D", *vector.ALIASES]
 __all__ += annotations.__all__
 __all__ += numeric.__all__
 __all__ += primitive.__all__

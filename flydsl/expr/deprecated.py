@@ -1,0 +1,21 @@
+"""Spellings that FlyDSL has deprecated, kept so that its programs run. Nothing else in the package uses them."""
+
+from typing import Any
+
+from ..layout import get_, get_scalar
+from . import arith, gpu, math
+from .numeric import Index, Operand
+
+__all__ = ["get"]
+
+
+def get(int_tuple: Any, mode: Any) -> Any:
+    """Deprecated: write ``t[mode].unpack()``. The leaf as a run-time ``Index``; on a Python sequence, its item."""
+    if isinstance(int_tuple, tuple | list):
+        return int_tuple[mode]
+    return Index(get_scalar(get_(int_tuple, mode))).ir_value()
+
+
+# x.maximumf(y) is fx.maximumf(x, y), and so on.
+for _function in (arith.maximumf, arith.minimumf, arith.shrui, arith.addf, math.exp2, gpu.shuffle_xor):
+    setattr(Operand, _function.__name__, _function)

@@ -166,8 +166,8 @@ class _Thread(Lowering, Machine):
 
     def poll(self, address: Val, value: Val) -> None:
         thread, place, bits = self.thread, address.to("i64"), value.bitcast(f"i{bits_of(value.type)}").to("i64")
-        thread.spinning = thread.polled_address.eq(place) & thread.polled_value.eq(bits)
-        thread.polled_address, thread.polled_value, thread.waits_for = place, bits, self.string("an atomic to change")
+        runtime.note_poll(self, self.me, place, bits)
+        thread.waits_for = self.string("an atomic to change")
         self.suspend()
 
     def _meet(self, meeting: Record, what: str | None, action: Operand = 0) -> None:

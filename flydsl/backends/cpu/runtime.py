@@ -9,7 +9,7 @@ from typing import Any
 from ...ir.llvm import Code, Module, Operand, Record, Val
 from ...isa.instruction import Queue
 from ..host import MAX_DETAILS
-from .state import RANK_SHIFT, Backlog, Block, Deferred, Group, Launch, Rendezvous, Thread, Warp
+from .state import POLLS_KEPT, RANK_SHIFT, Backlog, Block, Deferred, Group, Launch, Rendezvous, Thread, Warp
 
 ANY_TAG = -1
 FOREVER = 2**62
@@ -118,10 +118,10 @@ def global_access(code: Code, thread: Val, root: Val, address: Val, size: Val, a
 # Meetings
 
 
-def _settle(code: Code, thread: Val, meeting: Record) -> None:
+def _settle(code: Code, meeting: Record) -> None:
     with code.when((meeting.arrived > 0) & (meeting.arrived >= meeting.expected)):
         with code.when(meeting.action.ne(0)):
-            code.call("void", meeting.action, thread)
+            code.call("void", meeting.action, meeting.latest)
         meeting.arrived, meeting.generation = 0, meeting.generation + 1
 
 
@@ -134,8 +134,8 @@ def arrive(code: Code, thread: Val, address: Val, action: Val, waits_for: Val) -
     with code.when(waits_for.ne(0)):
         me = state.thread
         me.watch, me.seen, me.waits_for = meeting.pointer("generation"), meeting.generation & 0xFF, waits_for
-    meeting.action, meeting.arrived = action, meeting.arrived + 1
-    _settle(code, thread, meeting)
+    meeting.action, meeting.latest, meeting.arrived = action, thread, meeting.arrived + 1
+    _settle(code, meeting)
 
 
 @routine("ptr")
@@ -147,7 +147,18 @@ def leave(code: Code, thread: Val) -> None:
     state.warp.live = state.warp.live & ~(1 << state.thread.lane)
     for meeting in (state.warp.meeting, state.block.everyone, state.group.cluster):
         meeting.expected = meeting.expected - 1
-        _settle(code, thread, meeting)
+        _settle(code, meeting)
+
+
+@routine("ptr i64 i64")
+def note_poll(code: Code, thread: Val, address: Val, value: Val) -> None:
+    """A thread spins when an atomic gives it what it gave a moment ago."""
+    me = ThreadState(thread).thread
+    with code.loop(POLLS_KEPT) as i, code.when(me.polled_addresses[i].eq(address)):
+        me.spinning, me.polled_values[i] = me.polled_values[i].eq(value), value
+        code.ret()
+    oldest = me.polls % POLLS_KEPT
+    me.polled_addresses[oldest], me.polled_values[oldest], me.polls = address, value, me.polls + 1
 
 
 # Deferred work

@@ -9,6 +9,7 @@ from ..host import MAX_DETAILS
 SLOT = 8  # the bytes that one value takes in a mailbox or a deferred call
 MAIL_OPERANDS, MAIL_RESULTS = 12, 4
 THREAD_QUEUE_BYTES, TRANSFER_QUEUE_BYTES = 1 << 15, 1 << 17  # a full queue is completed early, which is always legal
+POLLS_KEPT = 8  # a loop that reads up to this many atomics is seen to spin
 RANK_SHIFT = 24  # a shared address from mapa has the block's rank, plus one, above this bit
 
 
@@ -21,9 +22,9 @@ def _pointers(*names: str) -> tuple[tuple[str, type], ...]:
 
 
 class Rendezvous(Structure):
-    """A meeting of threads. The last to arrive runs ``action`` and starts the next generation."""
+    """A meeting of threads. Once all are there, ``action`` runs as the ``latest`` of them, and a generation starts."""
 
-    _fields_ = (*_integers("arrived", "expected", "generation"), *_pointers("action"))
+    _fields_ = (*_integers("arrived", "expected", "generation"), *_pointers("action", "latest"))
 
 
 class Deferred(Structure):
@@ -62,7 +63,8 @@ class Thread(Structure):
 
     _fields_ = (
         ("index", c_int64 * 3),
-        *_integers("linear", "lane", "done", "seen", "spinning", "polled_address", "polled_value"),
+        *_integers("linear", "lane", "done", "seen", "spinning", "polls"),
+        *((name, c_int64 * POLLS_KEPT) for name in ("polled_addresses", "polled_values")),
         *_pointers("warp", "block", "group", "launch", "coroutine", "watch", "waits_for", "site"),
         ("backlog", Backlog),
         ("committed", c_int64 * len(Queue)),

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from flydsl.layout.composed import ComposedLayout
-from flydsl.layout.layout import Layout
-from flydsl.layout.leaf import Int
-from flydsl.layout.tree import Tree
+from flydsl.layout.layout import Layout, from_trees
+from flydsl.layout.leaf import Int, is_traced
+from flydsl.layout.tree import Tree, map_tree
 
 
 class View:
@@ -34,10 +34,16 @@ def has_layout(x: Any) -> bool:
 def transform(x: Any, fn: Callable[[Layout], Layout]) -> Any:
     """Apply ``fn`` to the layout that coordinates of ``x`` enter by, and return the same kind as ``x``."""
     if isinstance(x, View):
-        return x._rebind(transform(x.layout, fn))
+        # The algebra multiplies strides by extents, and the products are offsets too.
+        return x._rebind(transform(x.layout, lambda layout: fn(_with_wide_strides(layout, x))))
     if isinstance(x, ComposedLayout):
         return x.with_outer(transform(x.outer, fn))
     return fn(outer_layout(x))
+
+
+def _with_wide_strides(layout: Layout, view: View) -> Layout:
+    strides = map_tree(lambda leaf: view._widen(leaf) if is_traced(leaf) else leaf, layout.stride_tree)
+    return from_trees(layout.shape_tree, strides)
 
 
 def outer_layout(x: Any) -> Layout:

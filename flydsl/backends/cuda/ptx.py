@@ -38,6 +38,8 @@ def generate_ptx(kernels: Sequence[Op], target: GPUTarget, dump: Dump | None) ->
 
 
 class _Kernel(Lowering, Ptx):
+    has_16_bit_fma = True
+
     def __init__(self, module: Module, kernel: Op) -> None:
         parameters = [_TENSOR_MAP if type == types.TENSOR_MAP else llvm_type(type) for type in parameter_types(kernel)]
         self._block = kernel.get("fly.block")

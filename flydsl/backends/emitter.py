@@ -87,10 +87,10 @@ _INTEGER = _table("arith", "addi:add subi:sub muli:mul andi:and ori:or xori:xor 
 _DIVISION = _table("arith", "divsi:sdiv divui:udiv remsi:srem remui:urem")
 _REAL = _table("arith", "addf:fadd subf:fsub mulf:fmul divf:fdiv")
 _CASTS = _table("arith", "extsi:sext extui:zext trunci:trunc extf:fpext truncf:fptrunc sitofp uitofp bitcast")
-_CASTS |= _table("llvm", "bitcast ptrtoint inttoptr addrspacecast")
+_CASTS |= _table("llvm", "ptrtoint inttoptr addrspacecast")
 _INTRINSICS = _table("arith", "maxsi:smax minsi:smin maxui:umax minui:umin maximumf:maximum minimumf:minimum")
 _INTRINSICS |= _table("arith", "maxnumf:maxnum minnumf:minnum")
-_INTRINSICS |= _table("math", "absf:fabs ceil floor trunc roundeven sqrt copysign fma ctpop")
+_INTRINSICS |= _table("math", "absf:fabs ceil floor trunc roundeven sqrt copysign ctpop")
 _COUNTS = _table("math", "absi:abs ctlz cttz")
 _LIBRARY = _table("math", "exp exp2 expm1 log log2 log10 log1p rsqrt cbrt round sin cos tan asin acos atan atan2")
 _LIBRARY |= _table("math", "sinh cosh tanh asinh acosh atanh erf powf") | {"arith.remf": "fmod", "fly.erfc": "erfc"}
@@ -192,6 +192,20 @@ def _intrinsic(e: _Emitter, op: Op, *operands: Val) -> Val:
     return e.code.intrinsic(_INTRINSICS[op.name], *operands, flags=_flags(op))
 
 
+@_rule("math.fma")
+def _fma(e: _Emitter, op: Op, *operands: Val) -> Val:
+    element = element_of(operands[0].type)
+    if bits_of(element) > 16 or e.code.has_16_bit_fma:
+        return e.code.intrinsic("fma", *operands, flags=_flags(op))
+    # In f64 the product is exact, and so is the sum's error. With them, round to odd in f32.
+    a, b, c = (operand.to("float").to("double") for operand in operands)
+    total = a * b + c
+    part, near = total - c, total.to("float")
+    error = (total - near.to("double")) + ((a * b - part) + (c - (total - part)))
+    odd = near.bitcast(with_element(a.type, "i32")) - (error * total < 0.0).to("i32") | 1
+    return ((error < 0.0) | (error > 0.0)).select(odd.bitcast(near.type), near).to(element)
+
+
 @_rule(*_COUNTS)
 def _count(e: _Emitter, op: Op, a: Val) -> Val:
     return e.code.intrinsic(_COUNTS[op.name], a, e.code.const("i1", 0))
@@ -203,6 +217,25 @@ def _library(e: _Emitter, op: Op, *operands: Val) -> Val:
 
 
 # Vectors
+
+
+@_rule("llvm.bitcast")
+def _bitcast(e: _Emitter, op: Op, a: Val) -> Val:
+    """Lanes of under a byte are packed with shifts, since LLVM's passes disagree on how they lie in memory."""
+    type, total = _result_type(op), bits_of(a.type)
+    source, target = bits_of(element_of(a.type)), bits_of(element_of(type))
+    if min(source, target) >= 8 or source == target:
+        return a.bitcast(type)
+    word = 8 if total % 32 else 32
+    source, target = (bits if bits < 8 else word for bits in (source, target))
+    a, lanes = a.bitcast(f"<{total // source} x i{source}>"), []
+    for start in range(0, total, target):
+        lane = e.code.const("i32", 0)
+        for first in range(start - start % source, start + target, source):
+            piece = a[first // source].to("i32")
+            lane |= piece << first - start if first > start else piece >> start - first
+        lanes.append(lane.to(f"i{target}"))
+    return e.code.vector(lanes).bitcast(type)
 
 
 @_rule("vector.broadcast", "vector.splat")

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
+from ..ir import builder
 from ..ir.builder import Value
 from ..isa.atomic import Atomic, AtomicLoad, AtomicStore, Fence
 from . import arith
 from .control import repeat_until
 from .enum import AddressSpace, AtomicOp, MemoryOrder, SyncScope
-from .numeric import SIGNED
+from .numeric import SIGNED, BFloat16, NumericMeta
 from .pointer import Pointer, as_pointer
 
 __all__ = ["atomic_add", "atomic_cas", "atomic_load", "atomic_rmw", "atomic_store", "fence"]
@@ -44,11 +47,20 @@ def _bits(pointer: Pointer, value: Any) -> Any:
 _EITHER_WAY = (MemoryOrder.Acquire, MemoryOrder.Release, MemoryOrder.AcqRel)
 
 
+def _by_retrying(op: AtomicOp, dtype: NumericMeta) -> Callable[[Any, Any], Any] | None:
+    """The operation as a function, if the target has no instruction for it."""
+    if dtype.is_float and op in (AtomicOp.Max, AtomicOp.Min):
+        return functools.partial(arith.maxnumf if op == AtomicOp.Max else arith.minnumf, fastmath="none")
+    if op == AtomicOp.Add and dtype is BFloat16 and builder.current().trace.target.sm < 90:
+        return functools.partial(arith.addf, fastmath="none")
+    return (lambda _, new: new) if op == AtomicOp.Exchange and dtype.width == 16 else None
+
+
 def modify(op: AtomicOp, pointer: Pointer, value: Any, ordering: Any, syncscope: str, returns: bool) -> Any:
     op, address, dtype = AtomicOp(op), _address(pointer, "an atomic"), pointer.dtype
     name, operand = _NAMES.get(op, op.name.lower()), dtype(value)
-    if (dtype.is_float and op in (AtomicOp.Max, AtomicOp.Min)) or (op == AtomicOp.Exchange and dtype.width == 16):
-        combine = {AtomicOp.Max: arith.maxnumf, AtomicOp.Min: arith.minnumf}.get(op, lambda _, new: new)
+    combine = _by_retrying(op, dtype)
+    if combine:
 
         def attempt(old: Any) -> tuple[Any, Any]:
             seen = atomic_cas(pointer, old, combine(old, operand), ordering=ordering, syncscope=syncscope)

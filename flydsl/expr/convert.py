@@ -156,17 +156,16 @@ def _round_to_odd(x: Any) -> Any:
     return ((near < x) | (near > x)).select(odd, near)
 
 
-def _code(x: Any) -> Any:
-    """A float's encoding, as an integer of at least 32 bits."""
-    if x.dtype._is_storage:
-        return (
-            x.bitcast(n.Uint8).to(n.Int32) if x.dtype.width == 8 else semantics.apply("arith.extui", x, dtype=n.Int32)
-        )
+def code_of(x: Any) -> Any:
+    """The encoding of a float, or a 4-bit integer, in an integer of at least 32 bits."""
+    if x.dtype.width <= 8:
+        return semantics.apply("arith.extui", x, dtype=n.Int32)
     return x.bitcast(n.SIGNED[x.dtype.width]).to(n.SIGNED[max(32, x.dtype.width)])
 
 
-def _from_code(code: Any, dtype: Any) -> Any:
-    if dtype._is_storage:
+def from_code(code: Any, dtype: Any) -> Any:
+    """The value whose encoding is the low bits of ``code``."""
+    if dtype.width <= 8:
         return semantics.apply("arith.trunci", code, dtype=dtype)
     return code.to(n.SIGNED[dtype.width]).bitcast(dtype)
 
@@ -176,11 +175,11 @@ def _directed(x: Any, dtype: Any, mode: RoundingMode) -> Any:
     x = x.to(n.Float64 if x.dtype is n.Float64 else n.Float32)
     size, largest = abs(x), float(ml_dtypes.finfo(dtype.numpy_dtype).max)
     if mode == RoundingMode.to_nearest_away:  # setting the last bit moves a tie outward, and nothing across one
-        return ((size > 0) & (size < math.inf)).select(_from_code(_code(x) | 1, x.dtype), x).to(dtype)
+        return ((size > 0) & (size < math.inf)).select(from_code(code_of(x) | 1, x.dtype), x).to(dtype)
     outward = x > 0 if mode == RoundingMode.upward else x < 0 if mode == RoundingMode.downward else n.Boolean(False)
     near = size.to(dtype)
-    got, code = near.to(x.dtype), _code(near)
-    stepped = _from_code(code + (outward & (got < size)) - (~outward & (got > size) & (code != 0)), dtype)
+    got, code = near.to(x.dtype), code_of(near)
+    stepped = from_code(code + (outward & (got < size)) - (~outward & (got > size) & (code != 0)), dtype)
     beyond = (outward | (size == math.inf)).select(x.dtype(math.inf), largest)
     return semantics.apply_float("math.copysign", (size > largest).select(beyond, stepped.to(x.dtype)), x).to(dtype)
 
@@ -204,7 +203,7 @@ def _format(dtype: Any) -> _Format:
 
 
 def _decode(x: Any) -> Any:
-    code, dtype = _code(x), x.dtype
+    code, dtype = code_of(x), x.dtype
     if dtype is n.Float8E8M0FNU:
         return (code == 255).select(math.nan, (code == 0).select(2.0**-127, (code << 23).bitcast(n.Float32)))
     form, sign_bit = _format(dtype), 1 << dtype.width - 1
@@ -225,7 +224,7 @@ def _encode(x: Any, dtype: Any) -> Any:
     size = bits & 0x7FFFFFFF
     if dtype is n.Float8E8M0FNU:
         code = (size < 0x600000).select(0, size + 0x400000 >> 23)
-        return _from_code(((bits <= 0) | (size >= 0x7F400000)).select(255, code), dtype)
+        return from_code(((bits <= 0) | (size >= 0x7F400000)).select(255, code), dtype)
     form = _format(dtype)
     dropped = 23 - form.fraction_bits
     normal = size - (127 - form.bias << 23) + ((1 << dropped - 1) - 1) + (size >> dropped & 1) >> dropped
@@ -236,4 +235,4 @@ def _encode(x: Any, dtype: Any) -> Any:
     code = (size > 0x7F800000).select(form.nan, (code > form.largest).select(form.overflow, code))
     sign = bits >> 32 - dtype.width & 1 << dtype.width - 1
     # Where a format has no NaN, form.nan is -0: a NaN becomes the zero of the other sign.
-    return _from_code(code ^ sign if form.signed_zero else (code == 0).select(0, code | sign), dtype)
+    return from_code(code ^ sign if form.signed_zero else (code == 0).select(0, code | sign), dtype)

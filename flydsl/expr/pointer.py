@@ -12,6 +12,7 @@ from ..ir import builder, types
 from ..ir.builder import Value
 from ..ir.types import Syntax, shaped
 from ..layout import Swizzle, static, to_tree
+from .convert import code_of, from_code
 from .enum import AddressSpace
 from .numeric import Boolean, Int32, Int64, Integer, NumericMeta, Uint8, scalar_type
 from .structure import Leaf
@@ -136,7 +137,8 @@ class Pointer(Leaf):
     __radd__ = __add__
 
     def __sub__(self, offset: Any) -> Pointer:
-        return self + -to_tree(offset)
+        offset = to_tree(offset)
+        return self + -(_index_type(self.address_space)(offset) if isinstance(offset, Integer) else offset)
 
     def aligned(self, nbytes: int) -> Pointer:
         """This pointer, with the promise that it is a multiple of ``nbytes``. The CPU back end checks each access."""
@@ -178,6 +180,8 @@ class Pointer(Leaf):
     def load(self, dtype: Any = None) -> Any:
         """Read the bytes here as a scalar type, by default the pointer's, or as a vector type."""
         element, lanes = value_type(dtype or self.dtype)
+        if lanes is None and stored_bits(element) < 8:
+            return recast_iter(element, self)[0]
         address, alignment = self._access(element, lanes)
         held = Uint8 if element.width < 8 else element
         count = lanes and lanes * stored_bits(element) // held.width
@@ -187,17 +191,41 @@ class Pointer(Leaf):
 
     def store(self, value: Any) -> None:
         """Write a scalar, or a vector to consecutive elements. It is converted to the pointer's type as by ``.to``."""
+        if stored_bits(self.dtype) < 8 and not isinstance(value, Vector):
+            return self.__setitem__(0, value)
         value = value.to(self.dtype) if isinstance(value, Vector) else self.dtype(value)
         address, alignment = self._access(self.dtype, value._lanes)
         if self.dtype.width < 8:
             value = value.to(Uint8) if self.dtype is Boolean else value.bitcast(Uint8)
         builder.current().op("llvm.store", [value._ir(), address], (), {"alignment": alignment})
 
+    def _packed(self, index: Any) -> tuple[list[Pointer], Any, Any]:
+        """For an element of under a byte: the bytes that it starts and ends in, their bits, and where it is in them."""
+        index, width = to_tree(index), self.dtype.width
+        position = (index if type(index) is int else _index_type(self.address_space)(index)) * width + self._bits % 8
+        start = dataclasses.replace(self, dtype=Uint8, _bits=self._bits - self._bits % 8)
+        places = [start + (position + bit) // 8 for bit in ((0, width - 1) if 8 % width else (0,))]
+        return places, sum(Int32(place.load()) << 8 * i for i, place in enumerate(places)), Int32(position % 8)
+
     def __getitem__(self, index: Any) -> Any:
-        return (self + index).load()
+        if stored_bits(self.dtype) >= 8:
+            return (self + index).load()
+        _, bits, shift = self._packed(index)
+        return from_code(bits >> shift, self.dtype)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        (self + index).store(value)
+        if stored_bits(self.dtype) >= 8 or isinstance(value, Vector):
+            return (self + index).store(value)
+        if self.address_space != AddressSpace.Register:
+            raise TypeError(
+                f"one {self.dtype.__name__} shares its byte with another, which a second thread may be writing: "
+                "store a vector of whole bytes"
+            )
+        places, bits, shift = self._packed(index)
+        mask = (1 << self.dtype.width) - 1
+        bits = bits & ~(mask << shift) | (code_of(self.dtype(value)) & mask) << shift
+        for i, place in reversed(list(enumerate(places))):  # if they are the same byte, the first has the news
+            place.store(bits >> 8 * i)
 
     def __iter__(self) -> Any:
         raise TypeError("a pointer has no length, and cannot be iterated over")

@@ -22,6 +22,7 @@ from ..layout import (
     to_tree,
     tree_text,
 )
+from ..layout.leaf import divides
 from ..layout.view import outer_layout
 from .enum import AddressSpace
 from .numeric import Int64, NumericMeta, scalar_type
@@ -85,15 +86,18 @@ class Tensor(View, Composite):
             else coord
         )
 
+    def _offset(self, key: Any) -> Any:
+        return offset_of(self._coord(key), self.layout, self._widen)
+
     def _pointer_at(self, key: Any = 0) -> Pointer:
-        return self._pointer + offset_of(self._coord(key), self.layout, self._widen)
+        return self._pointer + self._offset(key)
 
     def __getitem__(self, key: Any) -> Any:
         coord = self._coord(key)
         if any(part is None for part in flatten(coord)):
             return self._rebind(*slice_and_offset(self.layout, coord, self._widen))
         if isinstance(self._iterator, Pointer):
-            return self._pointer_at(coord).load()
+            return self._iterator[self._offset(coord)]
         return IntTuple(add_coords(self._iterator, offset_of(coord, self.layout)))
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -102,7 +106,7 @@ class Tensor(View, Composite):
         elif isinstance(value, Vector):
             raise TypeError(f"one element cannot hold {value!r}: store it to a slice, or use its .store method")
         else:
-            self._pointer_at(key).store(value)
+            self._pointer[self._offset(key)] = value
 
     def __iter__(self) -> Any:
         return (self[i] for i in range(self._count("iterating")))
@@ -113,6 +117,14 @@ class Tensor(View, Composite):
         return math.prod(flatten(self.layout.shape_tree))
 
     def _run(self) -> int:
+        """How many elements, in logical order, one access can move. They must fill whole bytes."""
+        run, per_byte = self._adjacent(), 8 // math.gcd(8, stored_bits(self.dtype))
+        if per_byte == 1 or run % per_byte:
+            return run if per_byte == 1 else 1
+        starts = [self._offset(i) for i in range(0, self._count("an access"), run)]
+        return run if self._pointer._bits % 8 == 0 and all(divides(per_byte, start) for start in starts) else 1
+
+    def _adjacent(self) -> int:
         """How many elements, in logical order, always lie next to each other in memory."""
         flat = coalesce(outer_layout(self))
         extents, strides = flatten(flat.shape_tree), flatten(flat.stride_tree)
@@ -132,7 +144,9 @@ class Tensor(View, Composite):
         if not isinstance(self._iterator, Pointer):
             return Vector.from_elements([element.tree for element in self]).reshape(self.shape)
         run = self._run()
-        piece = VectorAlias(self.dtype, run) if run > 1 else None
+        if run == 1:
+            return Vector.from_elements(self).reshape(self.shape)
+        piece = VectorAlias(self.dtype, run)
         return concatenate([self._pointer_at(i).load(piece) for i in range(0, count, run)]).reshape(self.shape)
 
     def store(self, value: Vector) -> None:
@@ -142,7 +156,7 @@ class Tensor(View, Composite):
         if len(value) != count:
             raise ValueError(f"cannot store {len(value)} lanes in {self}, which has {count} elements")
         for i in range(0, count, run):
-            self._pointer_at(i).store(value if run == count else value[i : i + run] if run > 1 else value[i])
+            self._pointer[self._offset(i)] = value[i] if run == 1 else value if run == count else value[i : i + run]
 
     def fill(self, value: Any) -> None:
         """Set every element to a scalar."""

@@ -30,6 +30,16 @@ def _static_shape(shape: Any) -> tuple[Any, ...]:
     return tree if type(tree) is tuple else (tree,)
 
 
+def _index(index: Any, extent: int) -> Any:
+    """An index that may count from the end, as an ``Int32`` that does not."""
+    index = n.as_numeric(index)
+    if not isinstance(index, n.Integer):
+        raise TypeError(f"a vector's index is an integer, got {index!r}")
+    place = (index < 0).select(index + extent, index)
+    ((place >= 0) & (place < extent)).require(f"index {{}} is out of range for {extent} lanes", index)
+    return Int32(place)
+
+
 class Vector(Operand):
     """A run-time value of ``numel`` lanes of one ``dtype``. Operators work lane by lane, and broadcast as NumPy's do.
 
@@ -122,8 +132,7 @@ class Vector(Operand):
                 raise IndexError(f"lane {key} is out of range for a vector of {self._lanes}")
             position = Syntax(f"array<i64: {key % self._lanes}>")
             return self.dtype(builder.op("vector.extract", [self._value], self.dtype._mlir, static_position=position))
-        lane = Int32((key < 0).select(key + self._lanes, key))
-        ((lane >= 0) & (lane < self._lanes)).require(f"lane {{}} is out of range for a vector of {self._lanes}", key)
+        lane = _index(key, self._lanes)
         return self.dtype(builder.op("llvm.extractelement", [self._value, lane._ir()], self.dtype._mlir))
 
     def _at(self, key: tuple[Any, ...]) -> Any:
@@ -135,7 +144,7 @@ class Vector(Operand):
             return self._gather(lanes) if lanes.shape else self[int(lanes)]
         if any(part is None for part in key):
             raise TypeError("a slice of a vector needs static indices")
-        return self[sum(part * math.prod(extents[axis + 1 :]) for axis, part in enumerate(key))]
+        return self[sum(_index(i, extents[axis]) * math.prod(extents[axis + 1 :]) for axis, i in enumerate(key))]
 
     def reshape(self, shape: Any) -> Vector:
         """The same lanes, in the same order, under another shape."""
@@ -151,13 +160,17 @@ class Vector(Operand):
     @staticmethod
     def _broadcast_all(operands: list[Any]) -> list[Vector]:
         vectors = [operand for operand in operands if isinstance(operand, Vector)]
-        widest = max(vectors, key=len)
         shapes = {flatten(vector.shape) for vector in vectors}
-        if all(len(v) == len(widest) for v in vectors) and len({s for s in shapes if len(s) > 1}) <= 1:
-            shape = widest.shape  # a flat vector pairs with any of its length
+        shape, *others = [shape for shape in shapes if len(shape) > 1] or shapes
+        if not others and shape[1:] != (1,) and len(set(map(len, vectors))) == 1:
+            # A flat vector pairs with any of its length. Only with a column is NumPy's outer product what is meant.
             operands = [each.reshape(shape) if isinstance(each, Vector) else each for each in operands]
         else:
-            shape = np.broadcast_shapes(*shapes)
+            try:
+                shape = np.broadcast_shapes(*shapes)
+            except ValueError:
+                raise ValueError(f"the shapes of {' and '.join(map(repr, vectors))} do not broadcast") from None
+        shape = next((vector.shape for vector in vectors if flatten(vector.shape) == shape), shape)
         return [x.broadcast_to(shape) if isinstance(x, Vector) else Vector.filled(shape, x, x.dtype) for x in operands]
 
     def bitcast(self, dtype: NumericMeta) -> Vector:

@@ -92,11 +92,11 @@ def evaluate(device, functions, *inputs, lanes=None, hints=None):
         operands = []
         for i, (dtype, _) in enumerate(inputs):
             x = at(source, i, dtype).load(lanes and fx.VectorAlias(_held(dtype), lanes))
-            operands.append(convert._from_code(x, dtype) if dtype.width < 8 and dtype.is_float else x.to(dtype))
+            operands.append(convert.from_code(x, dtype) if dtype.width < 8 and dtype.is_float else x.to(dtype))
         for i, (name, function) in enumerate(functions.items()):
             y = function(*operands)
             types[name] = y.dtype
-            at(sink, i, y.dtype).store(convert._code(y) if y.dtype.width < 8 and y.dtype.is_float else y)
+            at(sink, i, y.dtype).store(convert.code_of(y) if y.dtype.width < 8 and y.dtype.is_float else y)
 
     @flyc.kernel
     def elementwise(source, sink):

@@ -49,6 +49,7 @@ class Function:
         self.body = self.scope = Scope(self, f"{'kernel' if is_kernel else 'jit function'} {name}")
         self.attributes: dict[str, Any] = {}
         self.state: dict[Any, Any] = {}  # what the language remembers per function, under keys of its own
+        self.allocations: dict[Value, Scope] = {}  # of registers, with the scope that asked for each
         self._parameters: list[str] = []
         self._constants: dict[tuple[str, str], Value] = {}
         self._late: list[tuple[Scope, Any, Callable[[], None]]] = []
@@ -84,7 +85,9 @@ class Function:
         """Per-thread storage that lasts for the whole function."""
         one, array = self.constant("1", "i32"), Syntax(f"!llvm.array<{nbytes} x i8>")
         with self._before(self.body, self._prologue):
-            return self.op("llvm.alloca", [one], [REGISTER], {"elem_type": array, "alignment": 16})[0]
+            (base,) = self.op("llvm.alloca", [one], [REGISTER], {"elem_type": array, "alignment": 16})
+        self.allocations[base] = self.scope
+        return base
 
     def later(self, emit: Callable[[], None]) -> None:
         """Have ``emit`` add operations at this point, once the whole function is known."""

@@ -13,8 +13,8 @@ from ..enum import AddressSpace, MmaOperand
 from ..mma_atom import MmaOp
 from ..numeric import Boolean, Float32, Int64, NumericMeta, Uint32
 from ..pointer import ptrtoint
-from ..tensor import Tensor
-from .operands import static_count, tensor_core_formats
+from ..tensor import Tensor, as_tensor
+from .operands import address_in, static_count, tensor_core_formats
 from .swizzles import tile_start
 
 __all__ = ["Wgmma", "wgmma_commit", "wgmma_fence", "wgmma_wait"]
@@ -118,18 +118,27 @@ def _registers(fragment: Tensor, real: bool) -> builder.Value:
 
 def _pin_fragments(accumulators_only: bool) -> None:
     """The compiler sees no link between the fragments and a fence or a wait, and would move accesses across them."""
-    fragments = _fragments()
+    fragments, function = _fragments(), builder.current()
+    visible = {base for base, scope in function.allocations.items() if scope.open}  # and not in another arm, say
 
     def pin() -> None:
         for base, instruction in fragments.items():
-            if instruction.real or not accumulators_only:
+            if base in visible and (instruction.real or not accumulators_only):
                 instruction(base)
 
-    builder.current().later(pin)
+    function.later(pin)
 
 
-def wgmma_fence() -> None:
-    """Order earlier accesses to the fragments before the :class:`Wgmma` calls that follow."""
+def wgmma_fence(*others: Tensor) -> None:
+    """Order earlier accesses to the fragments before the :class:`Wgmma` calls that follow.
+
+    Whatever computes ``others``, further register tensors, is kept before this point too. That stops the compiler from
+    putting off work on an earlier result, for which it would need a second accumulator.
+    """
+    for fragment in others:
+        pointer = as_tensor(fragment, "wgmma_fence")._pointer_at()
+        words = fragment._count("wgmma_fence") * fragment.dtype.width // 32
+        Pin(words, fragment.dtype is Float32)(address_in(AddressSpace.Register, pointer, "wgmma_fence", 4 * words))
     _pin_fragments(accumulators_only=False)
     wgmma.WgmmaFence()()
 

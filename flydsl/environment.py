@@ -1,11 +1,42 @@
-"""The environment variables, which are read afresh at each call of a jit function."""
+"""The environment variables, and the one setting that stands in for them. ``docs/jit.md`` lists them."""
 
+import logging
 import os
+from contextvars import ContextVar
 from pathlib import Path
+from typing import NamedTuple
 
 __all__: list[str] = []
 
 DEFAULT_ARCH = "sm_90a"
+
+# What a call that is already compiled must still look at. The others matter only when something is compiled.
+READ_AT_EACH_CALL = (
+    "ARCH",
+    "COMPILE_ONLY",
+    "FLYDSL_DUMP_IR",
+    "FLYDSL_COMPILE_OPT_LEVEL",
+    "FLYDSL_COMPILE_BACKEND",
+    "FLYDSL_DEBUG_ENABLE_DEBUG_INFO",
+)
+
+# Inside `flyc.compile_only(arch)`: the architecture, or "" if it names none.
+compile_only_block: ContextVar[str | None] = ContextVar("compile_only", default=None)
+
+_console = logging.StreamHandler()
+
+
+class Options(NamedTuple):
+    """What the environment asks of the compiler."""
+
+    opt_level: int
+    debug_info: bool
+    dump_folder: Path | None
+
+
+def options() -> Options:
+    level = _choice("FLYDSL_COMPILE_OPT_LEVEL", "0", "1", "2", "3") or "2"
+    return Options(int(level), flag("FLYDSL_DEBUG_ENABLE_DEBUG_INFO"), dump_folder())
 
 
 def flag(name: str, default: bool = False) -> bool:
@@ -13,11 +44,49 @@ def flag(name: str, default: bool = False) -> bool:
     return value.lower() in ("1", "true", "yes", "on") if value else default
 
 
+def _choice(name: str, *choices: str) -> str | None:
+    value = os.environ.get(name, "").lower()
+    if value and value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}; got {os.environ[name]!r}")
+    return value or None
+
+
 def arch() -> str | None:
     """``ARCH``, unless it names a CPU: build tools set the same variable to ``x86_64`` and the like."""
-    value = os.environ.get("ARCH", "").lower()
+    value = compile_only_block.get() or os.environ.get("ARCH", "").lower()
     return value if value.startswith(("sm", "gfx")) else None
 
 
+def backend() -> str | None:
+    """The back end that is asked for. ``rocm`` is FlyDSL's default, and so asks for nothing."""
+    names = [_choice(name, "cuda", "cpu", "rocm") for name in ("FLYDSL_COMPILE_BACKEND", "FLYDSL_RUNTIME_KIND")]
+    return next((name for name in names if name in ("cuda", "cpu")), None)
+
+
+def compile_only() -> bool:
+    return compile_only_block.get() is not None or flag("COMPILE_ONLY")
+
+
+def cross_compiling() -> bool:
+    """Whether CPU tensors stand in for those of a GPU that need not be here."""
+    return bool(compile_only_block.get() or (flag("COMPILE_ONLY") and arch() and backend() != "cpu"))
+
+
 def dump_folder() -> Path | None:
-    return Path(os.environ.get("FLYDSL_DUMP_DIR") or "~/.flydsl/debug").expanduser() if flag("FLYDSL_DUMP_IR") else None
+    return _folder("FLYDSL_DUMP_DIR", "~/.flydsl/debug") if flag("FLYDSL_DUMP_IR") else None
+
+
+def cache_folder() -> Path | None:
+    return _folder("FLYDSL_RUNTIME_CACHE_DIR", "~/.flydsl/cache") if flag("FLYDSL_RUNTIME_ENABLE_CACHE", True) else None
+
+
+def _folder(name: str, default: str) -> Path:
+    return Path(os.path.expanduser(os.environ.get(name) or default))
+
+
+def logger() -> logging.Logger:
+    log = logging.getLogger("flydsl")
+    if level := _choice("FLYDSL_DEBUG_LOG_LEVEL", "debug", "info", "warning", "error", "critical"):
+        log.setLevel(level.upper())
+    (log.addHandler if flag("FLYDSL_DEBUG_LOG_TO_CONSOLE") else log.removeHandler)(_console)
+    return log

@@ -1,8 +1,19 @@
 """Fixtures for all tests. A test that takes `device` runs on the CPU back end, and again on a GPU if there is one."""
 
+import os
+import shutil
+import tempfile
+
 import pytest
 
 from flydsl.runtime.device import device_properties, gpu_count
+
+
+def pytest_configure(config):
+    """One fresh disk cache for the whole run, which its workers and subprocesses inherit."""
+    if not hasattr(config, "workerinput"):
+        folder = os.environ["FLYDSL_RUNTIME_CACHE_DIR"] = tempfile.mkdtemp(prefix="flydsl-cache-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
 def pytest_runtest_setup(item):

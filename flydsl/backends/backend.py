@@ -7,11 +7,24 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from ..environment import Options
 from ..ir.target import GPUTarget
 
 Dump = Callable[[str, str], None]  # receives a stage's file name and its text
 Span = tuple[int, int]  # the addresses [start, end) that an argument covers
-Program = Callable[[bytes, Sequence[Span] | None], None]
+
+
+class Program(Protocol):
+    """Loaded code. Its packed arguments are ``table``, the current stream, and the words of the call."""
+
+    table: int
+    # Where a call needs nothing more, the native entry point. It returns 0, or a status for `error`.
+    enter: Callable[[bytes], int] | None
+
+    def error(self, status: int) -> Exception: ...
+
+    def __call__(self, arguments: bytes, spans: Sequence[Span] | None) -> None:
+        """``spans`` is the memory that the arguments cover, or ``None`` if that is unknown."""
 
 
 @dataclass(frozen=True)
@@ -24,11 +37,14 @@ class Binary:
 
 
 class Backend(Protocol):
-    def compile(self, module: Any, target: GPUTarget, dump: Dump | None) -> Binary:
+    def fingerprint(self, text: str) -> Sequence[object]:
+        """What else the binary of the module with this text depends on: tools, libraries and the host's CPU."""
+
+    def compile(self, module: Any, target: GPUTarget, options: Options, dump: Dump | None) -> Binary:
         """Compile a verified MLIR module. This needs no device."""
 
     def load(self, binary: Binary, target: GPUTarget, device: int) -> Program:
-        """Make a binary callable, with its packed arguments and the memory that they cover (``None``: unknown)."""
+        """Make a binary callable."""
 
 
 def backend_for(target: GPUTarget) -> Backend:

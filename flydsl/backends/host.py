@@ -17,7 +17,7 @@ from ..ir.llvm import Code, Module, Operand, Record, Val, bits_of
 from ..ir.reader import Op, functions, type_of
 from ..ir.target import MAX_BLOCK, MAX_BLOCK_THREADS, MAX_GRID, GPUTarget
 from . import toolchain
-from .backend import Dump
+from .backend import Dump, Span
 from .emitter import emit_function, parameter_types
 from .lowering import Lowering, llvm_type
 
@@ -57,7 +57,7 @@ def split(module: Any) -> tuple[Op, list[Op]]:
 
 
 def compile_host(function: Op, kernels: Sequence[Op], target: GPUTarget, dump: Dump | None) -> bytes:
-    """``i32 main(arguments, driver)``. Each argument takes 8 bytes, or as many as it needs; a float travels as f64."""
+    """``i32 main(arguments)``, of which the first is the driver. Each takes 8 bytes or more; a float travels as f64."""
     module = Module()
     with _HostCode(module, kernels, target) as code:
         arguments, offset = [], 0
@@ -67,19 +67,20 @@ def compile_host(function: Op, kernels: Sequence[Op], target: GPUTarget, dump: D
             offset += max(8, bits_of(type) // 8)
         emit_function(function, code, arguments)
         code.ret(0)
-    with Code(module, "main", ["ptr", "ptr"], "i32") as code:
-        driver, current = Record(Driver, code.arguments[1]), code.alloca("ptr")
+    with Code(module, "main", ["ptr"], "i32") as code:
+        passed = code.arguments[0] + 8, code.arguments[0].load("ptr")
+        driver, current = Record(Driver, passed[1]), code.alloca("ptr")
         with code.when(driver.context.ne(0)):
             code.call("i32", driver.get_context, current)
             with code.when(current.load("ptr").ne(driver.context)):
                 code.call("i32", driver.push_context, driver.context)
-                status = code.call("i32", "body", *code.arguments)
+                status = code.call("i32", "body", *passed)
                 code.call("i32", driver.pop_context, current)
                 code.ret(status)
-        code.ret(code.call("i32", "body", *code.arguments))
+        code.ret(code.call("i32", "body", *passed))
     if dump:
         dump("host.ll", str(module))
-    return toolchain.native_object(str(module), level=1)
+    return toolchain.native_object(str(module), 1, toolchain.portable_cpu())
 
 
 class _HostCode(Lowering):
@@ -192,10 +193,14 @@ class HostProgram:
         self._kernels = (c_void_p * len(kernels))(*kernels)
         self._driver, self._explain = driver, explain
         driver.kernels, driver.fail = ctypes.addressof(self._kernels), ctypes.cast(_fail, c_void_p)
-        self._table = ctypes.addressof(driver)
-        self._main = ctypes.CFUNCTYPE(c_int32, c_char_p, c_void_p)(self._library["main"])
+        self.table = ctypes.addressof(driver)
+        # With no argument types, ctypes passes the address of a bytes object a third sooner.
+        self._main = ctypes.CFUNCTYPE(c_int32)(self._library["main"])
+        self.enter: Callable[[bytes], int] | None = self._main
 
-    def __call__(self, arguments: bytes, spans: object = None) -> None:
-        status = self._main(arguments, self._table)
-        if status:
-            raise LaunchError(_failure.text + (f": {self._explain(status)}" if status > 0 else ""))
+    def error(self, status: int) -> Exception:
+        return LaunchError(_failure.text + (f": {self._explain(status)}" if status > 0 else ""))
+
+    def __call__(self, arguments: bytes, spans: Sequence[Span] | None = None) -> None:
+        if status := self._main(arguments):
+            raise self.error(status)

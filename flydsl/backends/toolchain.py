@@ -3,13 +3,16 @@
 import functools
 import itertools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
 from ..errors import CompileError
-from . import console
+from . import console, disk_cache
+
+VERSIONS = llvmlite.__version__, llvm.llvm_version_info, llvm.get_process_triple()
 
 _lock = threading.RLock()
 _library_numbers = itertools.count()
@@ -49,6 +52,15 @@ def host_cpu() -> tuple[str, str]:
     return llvm.get_host_cpu_name(), features.flatten()
 
 
+@functools.cache
+def portable_cpu() -> tuple[str, str]:
+    """For code that gains nothing from this very CPU, and may be shipped: what all recent ones of its family have."""
+    features = llvm.get_host_cpu_features()
+    if all(features.get(name) for name in ("avx2", "bmi2", "f16c", "fma", "lzcnt", "movbe")):
+        return "x86-64-v3", ""
+    return ("generic", "") if VERSIONS[2].startswith(("aarch64", "arm64")) else host_cpu()
+
+
 def optimize(text: str, machine: Any, level: int, libraries: Sequence[bytes] = ()) -> Any:
     """Parse LLVM IR, link what it uses of some bitcode libraries, and optimise the whole."""
     with _lock:
@@ -79,11 +91,20 @@ def assembly(module: Any, machine: Any) -> str:
         return machine.emit_assembly(module)
 
 
-def native_object(text: str, level: int = 2) -> bytes:
+def native_object(text: str, level: int = 2, cpu: tuple[str, str] | None = None) -> bytes:
     """Compile LLVM IR for this machine."""
-    machine = target_machine(llvm.get_process_triple(), *host_cpu(), level, reloc="pic", codemodel="small")
+    machine = target_machine(llvm.get_process_triple(), *cpu or host_cpu(), level, reloc="pic", codemodel="small")
     with _lock:
         return machine.emit_object(optimize(text + _ROUND_TO_BF16 * ("bfloat" in text), machine, level))
+
+
+def cached_object(name: str, write: Callable[[], str]) -> bytes:
+    """:func:`native_object` of some IR that depends on this package's source alone, through the disk cache."""
+    key = disk_cache.key_of(name, VERSIONS, host_cpu())
+    parts = disk_cache.read(key)
+    if parts is None:
+        disk_cache.write(key, parts := [native_object(write())])
+    return parts[0]
 
 
 @functools.cache

@@ -8,13 +8,13 @@ parameters, and ``spans`` for the memory that they cover.
 from __future__ import annotations
 
 import dataclasses
-import enum
 import inspect
-import types
+import sys
+import traceback
 import typing
 import warnings
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 
@@ -22,13 +22,26 @@ from .. import expr
 from ..expr import convert
 from ..expr import numeric as n
 from ..expr.annotations import Constexpr, Stream
-from ..expr.pointer import PointerType
+from ..expr.pointer import Pointer, PointerType
+from ..expr.tensor import Tensor
 from ..ir.builder import Function
-from ..layout.value import Value as LayoutValue
-from .tensor_arguments import PointerArgument, PointerSpec, TensorArgument, describe_array, read_array
+from ..ir.source import is_internal
+from .conditions import static_key
+from .tensor_arguments import PointerArgument, TensorArgument, describe_array, read_array
 
 Described = tuple[Any, tuple[Any, ...], int | None]
 _Adapter = TypeVar("_Adapter", bound=Callable[..., Any])
+
+
+class Spec(Protocol):
+    """A spec that is made of others lists them as ``parts``, in the order of their words."""
+
+    @property
+    def format(self) -> str: ...
+
+    def trace(self, function: Function) -> Any: ...
+
+    def spans(self, words: Sequence[Any]) -> list[tuple[int, int]] | None: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +66,8 @@ class ScalarSpec(_NoMemory):
 
     @property
     def format(self) -> str:
+        if self.dtype.signed and self.dtype.width <= 64:
+            return "q"
         return "d" if self.dtype in (n.Float32, n.Float64) else "Q" * -(-self.dtype.width // 64)
 
     def trace(self, function: Function) -> Any:
@@ -61,6 +76,8 @@ class ScalarSpec(_NoMemory):
     def words(self, value: Any) -> tuple[Any, ...]:
         if self.format == "d":
             return (float(value),)
+        if self.format == "q":
+            return (int(value),)
         bits = convert.encoding(self.dtype(value))
         return tuple(bits >> 64 * i & 2**64 - 1 for i in range(len(self.format)))
 
@@ -77,9 +94,11 @@ class StreamSpec(_NoMemory):
 
 
 @dataclasses.dataclass(frozen=True)
-class _AdaptedSpec(_NoMemory):
-    dsl_type: Any
-    signature: Hashable
+class _GroupSpec(_NoMemory):
+    """A tuple, a list or a dict of arguments, such as ``*args`` and ``**kwargs`` collect."""
+
+    type: Any
+    keys: Any
     parts: tuple[Any, ...]
 
     @property
@@ -87,10 +106,30 @@ class _AdaptedSpec(_NoMemory):
         return "".join(part.format for part in self.parts)
 
     def trace(self, function: Function) -> Any:
-        return self.dsl_type.__construct_from_ir_values__([part.trace(function) for part in self.parts])
+        values = [part.trace(function) for part in self.parts]
+        if self.type is dict:
+            return dict(zip(self.keys, values, strict=True))
+        return getattr(self.type, "_make", self.type)(values)
 
-    def spans(self, words: Sequence[Any]) -> list[tuple[int, int]] | None:
-        return None if any(isinstance(part, PointerSpec) for part in self.parts) else []
+
+class _AdaptedSpec(_GroupSpec):
+    """``keys`` is the adapter's cache signature."""
+
+    def trace(self, function: Function) -> Any:
+        return self.type.__construct_from_ir_values__([part.trace(function) for part in self.parts])
+
+
+class _Owning(int):
+    """A word that keeps an adapter's result alive, and with it any memory that the adapter allocated."""
+
+    owner: Any
+
+
+def static_values(specs: Iterable[Any]) -> Iterator[Any]:
+    """The Python objects that a trace receives as they are."""
+    for spec in specs:
+        yield spec.value if isinstance(spec, StaticSpec) else getattr(spec, "type", None)
+        yield from static_values(getattr(spec, "parts", ()))
 
 
 class JitArgumentRegistry:
@@ -117,15 +156,32 @@ class JitArgumentRegistry:
         return install
 
 
-def _describe_adapted(adapted: Any, dsl_type: Any) -> Described:
-    if not hasattr(adapted, "__get_ir_types__"):
-        return describe(adapted, None)
-    described = [
-        PointerArgument(kind, value)._describe() if isinstance(kind, PointerType) else _describe_scalar(value, kind)
-        for kind, value in zip(adapted.__get_ir_types__(), adapted.__c_abi_spec__(), strict=True)
-    ]
-    spec = _AdaptedSpec(dsl_type or type(adapted), adapted.__cache_signature__(), tuple(part[0] for part in described))
+def adapter_for(value: Any) -> tuple[Callable[..., Any], Any] | None:
+    adapters = JitArgumentRegistry._adapters
+    return next((adapters[base] for base in type(value).__mro__ if base in adapters), None) if adapters else None
+
+
+def _describe_group(kind: Any, type: Any, keys: Hashable, described: list[Described]) -> Described:
+    spec = kind(type, keys, tuple(part[0] for part in described))
     return spec, sum((part[1] for part in described), ()), common_device([part[2] for part in described])
+
+
+def _describe_adapted(adapted: Any, dsl_type: Any) -> Described:
+    if hasattr(adapted, "__get_ir_types__"):
+        parts = [
+            PointerArgument(kind, word)._describe() if isinstance(kind, PointerType) else _describe_scalar(word, kind)
+            for kind, word in zip(adapted.__get_ir_types__(), adapted.__c_abi_spec__(), strict=True)
+        ]
+        signature = adapted.__cache_signature__()
+        spec, words, device = _describe_group(_AdaptedSpec, dsl_type or type(adapted), signature, parts)
+    else:
+        spec, words, device = describe(adapted, None)
+    for i, word in enumerate(words):
+        if type(word) is int:
+            owning = _Owning(word)
+            owning.owner = adapted
+            return spec, (*words[:i], owning, *words[i + 1 :]), device
+    return spec, words, device
 
 
 def common_device(devices: Sequence[int | None], names: Sequence[str] = ()) -> int | None:
@@ -139,36 +195,15 @@ def common_device(devices: Sequence[int | None], names: Sequence[str] = ()) -> i
     return known.pop() if known else None
 
 
-def static_key(value: Any) -> Any:
-    """Equal for equal static values only: 1, 1.0 and True differ, and so do 0.0 and -0.0."""
-    if isinstance(value, tuple):
-        return type(value), *map(static_key, value)
-    if isinstance(value, float):
-        return type(value), value.hex()
-    if isinstance(value, n.Numeric):
-        return type(value), static_key(value.value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type) and isinstance(value, Hashable):
-        return type(value), *(static_key(getattr(value, field.name)) for field in dataclasses.fields(value))
-    if isinstance(value, types.FunctionType):
-        if value.__closure__ or value.__code__.co_names:
-            raise TypeError(
-                f"a function can be a Constexpr only if it captures nothing and reads no global, got {value!r}"
-            )
-        return value.__code__, static_key(value.__defaults__)
-    if value is None or isinstance(value, int | str | bytes | type | enum.Enum | LayoutValue):
-        return type(value), value
-    raise TypeError(
-        f"a Constexpr is a number, a string, a type, a layout, or a tuple or frozen dataclass of these; got {value!r}"
-    )
-
-
 def _describe_scalar(value: Any, dtype: Any) -> Described:
     if isinstance(value, n.Numeric):
         dtype, value = value.dtype, value._known("an argument outside its own trace")
-    elif dtype is None:
+    elif not isinstance(dtype, n.NumericMeta):
         dtype = n.literal_type(value)
     elif dtype.is_integer and isinstance(value, float | np.floating):
-        warnings.warn(f"{value!r} is passed for an {dtype.__name__} parameter, and stays a float", stacklevel=5)
+        warnings.warn(
+            f"{value!r} is passed for an {dtype.__name__} parameter, and stays a float", stacklevel=_user_level()
+        )
         dtype = n.Float32
     elif dtype.is_integer and dtype is not n.Boolean and dtype(value).value != value:
         raise OverflowError(f"{value} does not fit {dtype.__name__}")
@@ -186,18 +221,22 @@ def _describe_stream(value: Any) -> Described:
 
 def describe(value: Any, kind: Any) -> Described:
     """``kind`` is what :func:`parameter_kinds` makes of the annotation."""
+    if type(value) is dict and all(type(key) is str for key in value):
+        return _describe_group(_GroupSpec, dict, tuple(value), [describe(part, kind) for part in value.values()])
     if kind is Constexpr or isinstance(value, type):
         return StaticSpec(static_key(value), value), (), None
-    if kind is Stream or isinstance(value, Stream) or hasattr(value, "cuda_stream"):
-        return _describe_stream(value)
-    for base in type(value).__mro__:
-        if base in JitArgumentRegistry._adapters:
-            adapter, dsl_type = JitArgumentRegistry._adapters[base]
-            return _describe_adapted(adapter(value), dsl_type)
-    if isinstance(value, int | float | np.number | np.bool_ | n.Numeric):
-        return _describe_scalar(value, kind)
+    if adapter := adapter_for(value):
+        return _describe_adapted(adapter[0](value), adapter[1])
     if isinstance(value, TensorArgument | PointerArgument):
         return value._describe()
+    if kind is Stream or isinstance(value, Stream) or hasattr(value, "cuda_stream"):
+        return _describe_stream(value)
+    if isinstance(value, int | float | np.number | np.bool_ | n.Numeric):
+        return _describe_scalar(value, kind)
+    if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make")):
+        return _describe_group(_GroupSpec, type(value), None, [describe(part, kind) for part in value])
+    if hasattr(value, "__get_ir_types__"):
+        return _describe_adapted(value, None)
     if array := read_array(value):
         return describe_array(array)
     if value is None:
@@ -207,20 +246,39 @@ def describe(value: Any, kind: Any) -> Described:
     )
 
 
+def _annotated_class(function: Any, annotation: Any) -> Any:
+    if isinstance(annotation, str):
+        try:  # what is inside the brackets decides nothing, and may not exist at run time
+            annotation = eval(annotation.partition("[")[0].strip("'\""), dict(function.__globals__))
+        except (NameError, AttributeError, TypeError, SyntaxError):
+            annotation = getattr(expr, annotation.partition("[")[0].rpartition(".")[2], None)
+    return typing.get_origin(annotation) or annotation
+
+
 def parameter_kinds(function: Any) -> dict[str, Any]:
     """For each parameter: ``Constexpr``, ``Stream``, a scalar type, or ``None`` if its annotation decides nothing."""
 
     def kind(annotation: Any) -> Any:
-        if isinstance(annotation, str):
-            try:  # what is inside the brackets decides nothing, and may not exist at run time
-                annotation = eval(annotation.partition("[")[0].strip("'\""), dict(function.__globals__))
-            except (NameError, AttributeError, TypeError, SyntaxError):
-                annotation = getattr(expr, annotation.partition("[")[0].rpartition(".")[2], None)
-        annotation = typing.get_origin(annotation) or annotation
         is_scalar = isinstance(annotation, n.NumericMeta) and hasattr(annotation, "width")
         return annotation if annotation is Constexpr or annotation is Stream or is_scalar else None
 
     return {
-        name: kind(parameter.annotation)
+        name: kind(_annotated_class(function, parameter.annotation))
         for name, parameter in inspect.signature(function, follow_wrapped=False).parameters.items()
     }
+
+
+def warn_of_mismatch(function: Any, name: str, traced: Any) -> None:
+    """An annotation that is at odds with the value is advisory: the value decides."""
+    expected = _annotated_class(function, function.__annotations__.get(name))
+    for family in (Tensor, Pointer, n.Numeric):
+        is_annotated = isinstance(expected, type) and issubclass(expected, family)
+        if is_annotated and isinstance(traced, Tensor | Pointer | n.Numeric) and not isinstance(traced, family):
+            message = f"argument {name!r} of {function.__name__} is annotated as {expected.__name__}"
+            warnings.warn(f"{message}, but is a {type(traced).__name__}", stacklevel=_user_level())
+
+
+def _user_level() -> int:
+    """The ``stacklevel`` at which the caller's warning names the user's line."""
+    frames = traceback.walk_stack(sys._getframe(1))
+    return next((i for i, (frame, _) in enumerate(frames, 1) if not is_internal(frame.f_code.co_filename)), 1)

@@ -25,8 +25,9 @@ class Array(NamedTuple):
     dtype: Any
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    device: int
+    device: int | None  # None for a tensor that has no memory
     owner: Any  # keeps the memory alive
+    read_only: bool = False
 
 
 class _DLTensor(ctypes.Structure):

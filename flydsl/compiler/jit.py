@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import inspect
-import struct
-import sys
+import operator
+import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import environment
-from ..backends import backend_for
-from ..expr.annotations import Stream
+from ..expr.annotations import Constexpr, Stream
 from ..expr.numeric import Int64
 from ..ir import builder
-from ..ir.target import GPUTarget
-from ..runtime.device import CPU, default_gpu, gpu_count, properties
-from .arguments import StaticSpec, common_device, describe
+from ..runtime.device import choose_device, properties
+from .arguments import StaticSpec, common_device, describe, static_values, warn_of_mismatch
 from .decorated import Decorated
-from .diagnostics import for_user
+from .guards import watch
 from .kernel import check_launched
-from .pipeline import compile_module
+from .launcher import Launcher, variant, write_dispatcher, write_launcher
+from .pipeline import checked_hints, load_module
+from .specialization import Argument, Call, Specialization
+
+# What is forgotten beyond these bounds costs a trace when it is next needed; its code is still loaded.
+_MAX_KEYS = 4096
+_MAX_VARIANTS = 256  # of one key, which differ in outside values or in `self`
+_MAX_LAUNCHERS = 8  # tried in turn for one combination of Constexpr values
 
 
 class JitFunction(Decorated):
@@ -32,68 +39,101 @@ class JitFunction(Decorated):
     def __init__(self, function: Any) -> None:
         super().__init__(function, "@flyc.jit")
         self.compile_hints: dict[str, Any] = {}
-        self._programs: dict[Any, Any] = {}
+        self._specializations: dict[Any, tuple[Specialization, ...]] = {}
+        self._launchers: dict[Any, tuple[Launcher, ...]] = {}
+        self._lock = threading.RLock()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if builder.tracing():
-            return self._source.rewritten()(*args, **kwargs)
-        try:
-            return self._launch(self._bind(args, kwargs))
-        except Exception as error:
-            for_user(error)
-            raise
+    if TYPE_CHECKING:
 
-    def _describe(self, name: str, value: Any) -> Any:
-        if name == "self":
-            return StaticSpec(type(value), value), (), None
-        try:
-            return describe(value, self._kinds[name])
-        except (TypeError, ValueError, OverflowError) as error:
-            raise type(error)(f"argument {name!r} of {self.__name__}: {error}") from None
+        def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
-    def _launch(self, bound: inspect.BoundArguments) -> None:
-        described = [self._describe(name, value) for name, value in bound.arguments.items()]
-        specs = tuple(each[0] for each in described)
-        device = common_device([each[2] for each in described], list(bound.arguments))
-        if device is None:
-            device = default_gpu() if gpu_count() else CPU
-        target = properties(device, environment.arch()).target
-        key = specs, device, target, repr(self.compile_hints), environment.dump_folder()
-        if key not in self._programs:
-            binary = compile_module(self._trace(bound, specs, target), target)
-            packer = struct.Struct("=Q" + "".join(spec.format for spec in specs))
-            self._programs[key] = backend_for(target).load(binary, target, device), packer
-        program, packer = self._programs[key]
-        words = [word for each in described for word in each[1]]
-        program(packer.pack(_current_stream(device), *words), _spans(described) if device == CPU else None)
+    else:
+        __call__ = property(operator.attrgetter("_dispatcher"))  # spares each call a Python frame
 
-    def _trace(self, bound: inspect.BoundArguments, specs: Sequence[Any], target: GPUTarget) -> Any:
-        trace = builder.Trace(target, self.compile_hints)
+    @functools.cached_property
+    def _dispatcher(self) -> Callable[..., Any]:
+        keyed = [
+            name
+            for name, parameter in self._signature.parameters.items()
+            if (name == "self" or self._kinds[name] is Constexpr) and parameter.kind is not parameter.VAR_KEYWORD
+        ]
+        return write_dispatcher(self._source.function, keyed, self._launchers, self._inline, self._call)
+
+    def _inline(self, values: Sequence[Any]) -> Any:
+        bound = inspect.BoundArguments(self._signature, dict(zip(self._signature.parameters, values, strict=True)))
+        return self._source.rewritten()(*bound.args, **bound.kwargs)
+
+    def _call(self, key: Any, values: Sequence[Any]) -> None:
+        """The general path. It leaves a launcher under ``key`` for the next call."""
+        call = self._describe(values)
+        code = self._specialize(call)
+        if code is None or environment.compile_only():
+            return
+        kind = variant(call)
+        with self._lock:
+            if kind not in code.launchers:
+                code.launchers[kind] = write_launcher(code, call, self)
+            _remember(self._launchers, key, code.launchers[kind], _MAX_LAUNCHERS)
+        code.launch(call.words)
+
+    def _describe(self, values: Sequence[Any]) -> Call:
+        arguments = []
+        for (name, kind), value in zip(self._kinds.items(), values, strict=True):
+            try:
+                described = (StaticSpec(type(value), None), (), None) if name == "self" else describe(value, kind)
+            except (TypeError, ValueError, OverflowError) as error:
+                raise type(error)(f"argument {name!r} of {self.__name__}: {error}") from None
+            arguments.append(Argument(name, value, kind, *described))
+        device = choose_device(common_device([each.device for each in arguments], list(self._kinds)))
+        return Call(arguments, device, properties(device, environment.arch()).target)
+
+    def _specialize(self, call: Call) -> Specialization | None:
+        """The code for a call, or ``None`` if it is for a GPU that is not here and has only gone to the disk cache."""
+        options, specs = environment.options(), tuple(argument.spec for argument in call.arguments)
+        key = specs, call.device, call.target, options, repr(self.compile_hints)
+        with self._lock:
+            for code in self._specializations.get(key, ()):
+                if code.guards.hold(call.instance):
+                    return code
+            hints = checked_hints(copy.deepcopy(self.compile_hints))
+            roots = [self._source.function, *static_values(specs)]
+            module, guards = watch(lambda: self._trace(call, hints), roots, call.instance)
+            program = load_module(module, call.target, call.device, options, self.__name__)
+            if program is None:
+                return None
+            code = Specialization(call, program, guards, hints)
+            _remember(self._specializations, key, code, _MAX_VARIANTS)
+            return code
+
+    def _trace(self, call: Call, hints: dict[str, Any]) -> Any:
+        trace = builder.Trace(call.target, hints)
         with trace.function(self.__name__, False, self._source.site) as host:
             with trace.at(self._source.site):
                 host.state[Stream] = Int64(host.parameter("i64"))
-                values = {name: spec.trace(host) for name, spec in zip(bound.arguments, specs, strict=True)}
-            traced = inspect.BoundArguments(bound.signature, values)
-            self._source.rewritten()(*traced.args, **traced.kwargs)
+                values = [each.value if each.name == "self" else each.spec.trace(host) for each in call.arguments]
+            for argument, value in zip(call.arguments, values, strict=True):
+                warn_of_mismatch(self._source.function, argument.name, value)
+            self._inline(values)
             check_launched(host)
         return trace.module
 
 
-def _current_stream(device: int) -> int:
-    torch = sys.modules.get("torch")
-    return torch._C._cuda_getCurrentRawStream(device) if device != CPU and torch and torch.cuda.is_initialized() else 0
-
-
-def _spans(described: Sequence[Any]) -> list[tuple[int, int]] | None:
-    spans = [spec.spans(words) for spec, words, _ in described]
-    return None if None in spans else [span for each in spans for span in each]
+def _remember(table: dict[Any, tuple[Any, ...]], key: Any, item: Any, limit: int) -> None:
+    """Put ``item`` first under ``key``. Readers take no lock, so a key's tuple is replaced and never changed."""
+    try:
+        table[key] = (item, *(each for each in table.get(key, ()) if each is not item))[:limit]
+    except TypeError:  # a static value that cannot be hashed always takes the general path
+        return
+    if len(table) > _MAX_KEYS:
+        del table[next(iter(table))]
 
 
 def jit(func: Callable[..., Any] | None = None) -> Any:
     """Declare a host function, which launches kernels. The tensors' device chooses the back end.
 
-    It is traced once for each combination of static arguments and argument types, so its Python side effects happen
-    only then. A call returns nothing, and on a GPU does not wait. Called during another trace it is inlined, takes any
-    objects and returns its result: that is how helpers with run-time control flow are written.
+    It is traced once for each combination of static arguments and argument types, and again when an outside value that
+    it read has changed; its Python side effects happen only then. A call returns nothing, and on a GPU does not wait.
+    Called during another trace it is inlined, takes any objects and returns its result: that is how helpers with
+    run-time control flow are written.
     """
     return jit if func is None else JitFunction(func)

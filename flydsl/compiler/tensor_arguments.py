@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from .. import environment
 from ..expr import numeric as n
 from ..expr.enum import AddressSpace
 from ..expr.pointer import POINTER_TYPES, Pointer, PointerType, checked_alignment, natural_alignment
@@ -20,7 +21,7 @@ from ..layout import Layout
 from ..runtime.device import CPU
 from .dlpack import Array, read_dlpack
 
-_NARROW = 2**31 - 2**24  # sizes under this fit an Int32, with room for a ragged edge's overhang
+NARROW = 2**31 - 2**24  # sizes under this fit an Int32, with room for a ragged edge's overhang
 _BY_NAME = {
     np.dtype(dtype.numpy_dtype).name: dtype
     for dtype in reversed(n.SCALAR_TYPES)
@@ -28,6 +29,7 @@ _BY_NAME = {
 }
 
 
+@functools.cache
 def _element_type(dtype: Any) -> Any:
     name = str(dtype).removeprefix("torch.")
     if name not in _BY_NAME:
@@ -39,15 +41,20 @@ def read_array(x: Any) -> Array | None:
     """The memory of a torch tensor, a NumPy array or any DLPack producer."""
     torch = sys.modules.get("torch")
     if torch and isinstance(x, torch.Tensor):
+        if x.is_meta and environment.compile_only():
+            return Array(0, _element_type(x.dtype), tuple(x.shape), x.stride(), None, x)
         if not (x.is_cuda or x.is_cpu) or x.layout is not torch.strided or x.is_neg():
             raise TypeError(
                 f"a tensor must be dense, resolved, and on the CPU or a CUDA device; got {x.layout} on {x.device}"
             )
-        return Array(x.data_ptr(), _element_type(x.dtype), tuple(x.shape), x.stride(), x.get_device(), x)
+        if not (address := x.data_ptr()) and x.numel():
+            raise TypeError(f"a tensor must have memory, but this {type(x).__name__} has none")
+        return Array(address, _element_type(x.dtype), tuple(x.shape), x.stride(), x.get_device(), x)
     if isinstance(x, np.ndarray):
         if any(stride % x.itemsize for stride in x.strides):
             raise TypeError(f"an array's strides must be whole elements, got {x.strides} bytes for {x.dtype}")
-        return Array(x.ctypes.data, _element_type(x.dtype), x.shape, tuple(s // x.itemsize for s in x.strides), CPU, x)
+        strides = tuple(stride // x.itemsize for stride in x.strides)
+        return Array(x.ctypes.data, _element_type(x.dtype), x.shape, strides, CPU, x, not x.flags.writeable)
     return read_dlpack(x) if hasattr(x, "__dlpack__") else None
 
 
@@ -65,6 +72,7 @@ class TensorSpec(NamedTuple):
     alignment: int
     shape: tuple[int | RunTime, ...]
     strides: tuple[int | RunTime, ...]
+    read_only: bool
 
     @property
     def format(self) -> str:
@@ -81,6 +89,22 @@ class TensorSpec(NamedTuple):
         pointer = PointerSpec(PointerType(self.dtype, AddressSpace.Global, self.alignment)).trace(function)
         shape, strides = (tuple(map(leaf, leaves)) for leaves in (self.shape, self.strides))
         return Tensor(pointer, Layout(shape, strides) if len(shape) > 1 else Layout(*shape or (1,), *strides or (0,)))
+
+    def words(self, array: Array) -> tuple[int, ...] | None:
+        """The words of an array, if code for this spec suits it."""
+        same_kind = (array.dtype, len(array.shape)) == (self.dtype, len(self.shape))
+        if not same_kind or array.address % self.alignment or array.read_only > self.read_only:
+            return None
+        pairs = list(zip(self.shape + self.strides, array.shape + array.strides, strict=True))
+        widths = [_extent_width(array)] * len(self.shape) + [_stride_width(array)] * len(self.shape)
+        for i, (leaf, value) in enumerate(pairs):
+            unused = i >= len(self.shape) and array.shape[i - len(self.shape)] <= 1
+            fits = (
+                value % leaf.divisibility == 0 and leaf.width >= widths[i] if type(leaf) is RunTime else leaf == value
+            )
+            if not (fits or unused):
+                return None
+        return array.address, *(value for leaf, value in pairs if isinstance(leaf, RunTime))
 
     def spans(self, words: Sequence[Any]) -> list[tuple[int, int]]:
         address, *rest = words
@@ -117,20 +141,25 @@ def _check_aligned(address: int, alignment: int) -> None:
 
 
 def _extent_width(array: Array) -> int:
-    return 32 if math.prod(array.shape) < _NARROW and max(array.shape, default=0) < _NARROW else 64
+    return 32 if math.prod(array.shape) < NARROW and max(array.shape, default=0) < NARROW else 64
+
+
+def _stride_width(array: Array) -> int:
+    reach = sum(max(extent, 1) * abs(stride) for extent, stride in zip(array.shape, array.strides, strict=True))
+    return 32 if reach < NARROW else 64
 
 
 @functools.cache
-def _bare_spec(dtype: Any, rank: int, unit: int, width: int) -> TensorSpec:
+def _bare_spec(dtype: Any, rank: int, unit: int, width: int, read_only: bool) -> TensorSpec:
     strides = tuple(1 if axis == unit else RunTime(64) for axis in range(rank))
-    return TensorSpec(dtype, natural_alignment(dtype), (RunTime(width),) * rank, strides)
+    return TensorSpec(dtype, natural_alignment(dtype), (RunTime(width),) * rank, strides, read_only)
 
 
-def describe_array(array: Array) -> tuple[TensorSpec, tuple[int, ...], int]:
+def describe_array(array: Array) -> tuple[TensorSpec, tuple[int, ...], int | None]:
     """A bare tensor: all is passed at run time, but for its first unit stride."""
     strides = array.strides
     unit = strides.index(1) if 1 in strides else len(strides)
-    spec = _bare_spec(array.dtype, len(strides), unit, _extent_width(array))
+    spec = _bare_spec(array.dtype, len(strides), unit, _extent_width(array), array.read_only)
     _check_aligned(array.address, spec.alignment)
     return spec, (array.address, *array.shape, *strides[:unit], *strides[unit + 1 :]), array.device
 
@@ -144,8 +173,7 @@ class TensorArgument:
             raise TypeError(f"expected a torch tensor, a NumPy array or a DLPack producer, got {type(tensor).__name__}")
         self._array, self._alignment = array, checked_alignment(assumed_align or natural_alignment(array.dtype))
         _check_aligned(array.address, self._alignment)
-        reach = sum(max(extent, 1) * abs(stride) for extent, stride in zip(array.shape, array.strides, strict=True))
-        self._stride_width = 32 if use_32bit_stride and reach < _NARROW else 64
+        self._stride_width = _stride_width(array) if use_32bit_stride else 64
         self._shape: list[int | RunTime] = list(array.shape)
         self._strides: list[int | RunTime] = list(array.strides)
 
@@ -191,11 +219,12 @@ class TensorArgument:
             self._strides[leading_dim] = 1
         return self.mark_shape_dynamic(axes)
 
-    def _describe(self) -> tuple[TensorSpec, tuple[int, ...], int]:
+    def _describe(self) -> tuple[TensorSpec, tuple[int, ...], int | None]:
         array = self._array
         pairs = zip(self._shape + self._strides, array.shape + array.strides, strict=True)
         words = (array.address, *(value for leaf, value in pairs if isinstance(leaf, RunTime)))
-        return TensorSpec(array.dtype, self._alignment, tuple(self._shape), tuple(self._strides)), words, array.device
+        spec = TensorSpec(array.dtype, self._alignment, tuple(self._shape), tuple(self._strides), array.read_only)
+        return spec, words, array.device
 
 
 def from_dlpack(tensor: Any, *, assumed_align: int | None = None, use_32bit_stride: bool = False) -> TensorArgument:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import threading
 from types import ModuleType
 from typing import Any
@@ -25,6 +26,15 @@ def _provider() -> tuple[ModuleType, ModuleType, Any]:
     from jaxlib.mlir._mlir_libs import _jax_mlir_ext
 
     return ir, passmanager, _jax_mlir_ext.register_dialects
+
+
+@functools.cache
+def version() -> str:
+    """Changes with the provider of the bindings, whose passes shape the code."""
+    ir = _provider()[0]
+    if ir.__name__.startswith("jaxlib"):
+        return f"jaxlib {sys.modules['jaxlib'].__version__}"
+    return f"{ir.__file__} {os.stat(str(ir.__file__)).st_mtime_ns}"
 
 
 class Mlir:

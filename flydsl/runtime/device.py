@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import os
+import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .. import environment
 from ..ir.target import GPUTarget
 
-__all__ = ["DeviceProperties", "device_properties", "gpu_count"]
+__all__ = ["DeviceProperties", "device_properties", "get_rocm_arch", "gpu_count", "is_rdna_arch"]
 
 CPU = -1  # beside the GPUs' ordinals
 _IMITATED_MULTIPROCESSORS = 4  # few, so that small problems take the paths that large ones take on a GPU
@@ -21,6 +24,7 @@ class DeviceProperties(NamedTuple):
     multiprocessors: int
 
 
+@functools.cache
 def gpu_count() -> int:
     """The number of usable GPUs."""
     from ..backends.cuda import driver
@@ -39,14 +43,69 @@ def device_properties(device: Any) -> DeviceProperties:
     return properties(CPU if kind == "cpu" else int(index) if index else default_gpu(), environment.arch())
 
 
+def get_rocm_arch() -> str:
+    """An AMD architecture's name: ``FLYDSL_GPU_ARCH``, else ``HSA_OVERRIDE_GFX_VERSION``, else ``"gfx942"``.
+
+    This is for programs written for FlyDSL. It chooses no target: ``flyc.get_backend().target`` is the one in use.
+    """
+    name = (os.environ.get("FLYDSL_GPU_ARCH") or os.environ.get("HSA_OVERRIDE_GFX_VERSION") or "gfx942").lower()
+    version = name.split(".")
+    if len(version) == 3 and all(map(str.isdecimal, version)):
+        return "gfx{}{:x}{:x}".format(*map(int, version))
+    return name
+
+
+def is_rdna_arch(arch: str | None = None) -> bool:
+    """Whether an AMD architecture, by default :func:`get_rocm_arch`, is of the RDNA family."""
+    return (arch or get_rocm_arch()).lower().startswith(("gfx10", "gfx11", "gfx120"))
+
+
+def _torch_on_gpu() -> Any:
+    """torch, if the program has imported it and used a GPU through it."""
+    torch = sys.modules.get("torch")
+    return torch if torch and torch.cuda.is_initialized() else None
+
+
 def default_gpu() -> int:
+    """The current device: torch's, which may have no context yet, or else the driver's."""
+    if torch := _torch_on_gpu():
+        return torch.cuda.current_device()
     from ..backends.cuda import driver
 
     return driver.current_device()
 
 
-@functools.cache
+def choose_device(of_arguments: int | None) -> int:
+    """Where a call runs, given where its arguments are, if anywhere."""
+    asked = environment.backend()
+    if of_arguments is None:
+        on_gpu = not environment.cross_compiling() and (asked == "cuda" or (asked is None and gpu_count()))
+        return default_gpu() if on_gpu else CPU
+    found = "cpu" if of_arguments == CPU else "cuda"
+    if asked not in (None, found) and not environment.cross_compiling():
+        raise ValueError(f"the environment asks for the {asked} back end, but the arguments are on a {found} device")
+    return of_arguments
+
+
+def stream_getter(device: int) -> Callable[[int], int]:
+    """The quickest function from ``device`` to the handle of torch's current stream on it."""
+    torch = _torch_on_gpu()
+    return torch._C._cuda_getCurrentRawStream if torch and device != CPU else _current_stream
+
+
+def _current_stream(device: int) -> int:
+    torch = device != CPU and _torch_on_gpu()
+    return torch._C._cuda_getCurrentRawStream(device) if torch else 0
+
+
 def properties(device: int, arch: str | None) -> DeviceProperties:
+    if device == CPU and environment.cross_compiling():
+        return DeviceProperties(GPUTarget("cuda", str(arch)), _IMITATED_MULTIPROCESSORS)
+    return _properties(device, arch)
+
+
+@functools.cache
+def _properties(device: int, arch: str | None) -> DeviceProperties:
     if device == CPU:
         return DeviceProperties(GPUTarget("cpu", arch or environment.DEFAULT_ARCH), _IMITATED_MULTIPROCESSORS)
     from ..backends.cuda import driver

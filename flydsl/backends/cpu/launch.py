@@ -23,18 +23,19 @@ from .state import THREAD_QUEUE_BYTES, TRANSFER_QUEUE_BYTES, Block, Group, Launc
 _call = threading.local()  # the spans of the call in progress, and the exception that ended it
 
 
-class CpuProgram:
+class CpuProgram(host.HostProgram):
     def __init__(self, binary: Binary) -> None:
-        self._library = (
+        self._code = (
             toolchain.load_object(binary.device, binary.kernels, scheduler.library()[1]) if binary.kernels else {}
         )
         driver = host.Driver(launch=ctypes.cast(_launch, c_void_p), encode=ctypes.cast(_encode, c_void_p))
-        self._host = host.HostProgram(binary.host, driver, [self._library[name] for name in binary.kernels], str)
+        super().__init__(binary.host, driver, [self._code[name] for name in binary.kernels], str)
+        self.enter = None  # a call needs its spans
 
-    def __call__(self, arguments: bytes, spans: Sequence[Span] | None) -> None:
+    def __call__(self, arguments: bytes, spans: Sequence[Span] | None = None) -> None:
         _call.spans, _call.error = spans, None
         try:
-            self._host(arguments)
+            super().__call__(arguments)
         except LaunchError as refusal:
             raise (_call.error or refusal) from None
 

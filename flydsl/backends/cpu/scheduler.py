@@ -143,12 +143,16 @@ def work(code: Code, launch_address: Val, group_address: Val) -> None:
     code.call("void", "free", group.frames)
 
 
-@functools.cache
-def library() -> tuple[Any, dict[str, int]]:
-    """The loaded runtime, and the address of each routine."""
+def _library_text() -> str:
     module = Module()
     for each in Routine.ALL:
         each.define(module)
+    return str(module)
+
+
+@functools.cache
+def library() -> tuple[Any, dict[str, int]]:
+    """The loaded runtime, and the address of each routine."""
     symbols = [each.symbol for each in Routine.ALL]
-    loaded = toolchain.load_object(toolchain.native_object(str(module)), symbols)
+    loaded = toolchain.load_object(toolchain.cached_object(f"runtime {symbols}", _library_text), symbols)
     return loaded, {symbol: loaded[symbol] for symbol in symbols}

@@ -1,16 +1,25 @@
 """NVIDIA GPUs: PTX from LLVM, loaded by the driver."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from ...environment import Options
 from ...ir.target import GPUTarget
+from .. import toolchain
 from ..backend import Binary, Dump, Program
 from ..host import compile_host, split
+from . import maths
 from .ptx import generate_ptx
 
-__all__ = ["compile", "load"]
+__all__ = ["compile", "fingerprint", "load"]
 
 
-def compile(module: Any, target: GPUTarget, dump: Dump | None) -> Binary:
+def fingerprint(text: str) -> Sequence[object]:
+    libdevice = maths.libdevice() if "math." in text or "arith.remf" in text else None
+    return toolchain.VERSIONS, toolchain.portable_cpu(), libdevice.read_bytes() if libdevice else b""
+
+
+def compile(module: Any, target: GPUTarget, options: Options, dump: Dump | None) -> Binary:
     host, kernels = split(module)
     image = compile_host(host, kernels, target, dump)
     ptx = generate_ptx(kernels, target, dump)

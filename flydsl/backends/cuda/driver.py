@@ -41,7 +41,10 @@ def _cuda() -> Any:
 
 def _explain(status: int) -> str:
     cuda = _cuda()
-    error = cuda.CUresult(status)
+    try:
+        error = cuda.CUresult(status)
+    except ValueError:  # a driver that is newer than its bindings
+        return f"CUDA error {status}"
     return f"{error.name} ({cuda.cuGetErrorString(error)[1].decode()})"
 
 
@@ -92,15 +95,18 @@ def _context(device: int) -> Any:
 
 @contextlib.contextmanager
 def _on(device: int) -> Iterator[None]:
-    _call("cuCtxPushCurrent", _context(device))
-    try:
+    """Loading code is no part of any stream's work, so a graph capture in progress need not forbid it."""
+    mode = _call("cuThreadExchangeStreamCaptureMode", _cuda().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    with contextlib.ExitStack() as undo:
+        undo.callback(_call, "cuThreadExchangeStreamCaptureMode", mode)
+        _call("cuCtxPushCurrent", _context(device))
+        undo.callback(_call, "cuCtxPopCurrent")
         yield
-    finally:
-        _call("cuCtxPopCurrent")
 
 
 def load_program(binary: Binary, device: int) -> Program:
     cuda, kernels = _cuda(), []
+    sizes = cuda.CUfunction_attribute
     with _on(device):
         log, option = bytearray(_LOG_BYTES), cuda.CUjit_option
         options = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
@@ -109,8 +115,9 @@ def load_program(binary: Binary, device: int) -> Program:
             raise CompileError(f"the driver refused the code: {_explain(status)}\n{log.rstrip(bytes(1)).decode()}")
         for name in binary.kernels:
             kernel = _call("cuModuleGetFunction", module, name.encode())
-            limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            _call("cuFuncSetAttribute", kernel, limit, attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
+            static = _call("cuFuncGetAttribute", sizes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, kernel)
+            most = attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - static
+            _call("cuFuncSetAttribute", kernel, sizes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most)
             kernels.append(int(kernel))
     entries = {field: ctypes.cast(getattr(_library(), name), ctypes.c_void_p) for field, name in _ENTRY_POINTS.items()}
     return HostProgram(binary.host, Driver(context=int(_context(device)), **entries), kernels, _explain)

@@ -1,0 +1,151 @@
+"""``flyc.compile``, and compiling without launching."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .. import environment
+from ..ir import builder
+from ..ir.target import GPUTarget
+from ..runtime.device import CPU, choose_device, properties
+from .arguments import StaticSpec, describe
+from .conditions import Source
+from .diagnostics import for_user
+from .jit import JitFunction
+from .launcher import write_launcher
+from .pipeline import checked_hints
+from .specialization import Call, Specialization
+from .tensor_arguments import TensorArgument, TensorSpec, read_array
+
+
+class CompiledFunction:
+    """One specialisation of a jit function, called with all of its arguments by position.
+
+    What is passed for a static parameter is ignored, and so are changes to outside values and to the environment. On a
+    GPU the tensors' types, devices and unit strides are taken on trust.
+    """
+
+    def __init__(self, name: str, code: Specialization, call: Call, skipped: int) -> None:
+        self._name, self._code = name, code
+        self._parameters = [(each.name, each.kind, each.spec) for each in call.arguments]
+        source, names = Source(), [f"a{i}" for i in range(skipped, len(call.arguments))]
+        values = "None, " * skipped + "".join(f"{name}, " for name in names)
+        quick = "False" if code.program.enter is None else f"{source(write_launcher(code, call))}({values})"
+        lines = [
+            f"try: {quick} or {source(self._call)}({values})",
+            f"except Exception as error: {source(for_user)}(error); raise",
+        ]
+        self._dispatcher = source.define(", ".join([*names, "/"] if names else []), lines)
+        self._dispatcher.__qualname__ = name
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *args: Any) -> None: ...
+
+    else:
+        __call__ = property(operator.attrgetter("_dispatcher"))
+
+    def _call(self, *values: Any) -> None:
+        words: list[Any] = []
+        for (name, kind, spec), value in zip(self._parameters, values, strict=True):
+            if isinstance(spec, StaticSpec):
+                continue
+            array = value._array if isinstance(value, TensorArgument) else read_array(value)
+            if isinstance(spec, TensorSpec) and array:
+                found, device = spec.words(array), array.device
+            else:
+                actual, found, device = describe(value, getattr(spec, "dtype", kind))
+                found = found if actual == spec else None
+            if found is None or device not in (None, self._code.device):
+                raise TypeError(
+                    f"argument {name!r} of {self._name} differs in type, layout or device from the one that it was "
+                    "compiled for; call the jit function itself, or compile it again"
+                )
+            words += found
+        self._code.launch(words)
+
+    def __repr__(self) -> str:
+        return f"<CompiledFunction {self._name}>"
+
+
+class _Compile:
+    """``compile(jit_fn, *args)`` compiles a jit function for these arguments and runs it once.
+
+    It returns a :class:`CompiledFunction`, which is quicker to call; or ``None`` where launching is off; or with no
+    arguments, ``jit_fn``. ``compile[hints](...)`` first merges ``hints`` into ``jit_fn.compile_hints``, for good.
+    """
+
+    def __getitem__(self, hints: Mapping[str, Any]) -> Callable[..., Any]:
+        return functools.partial(self._compile, checked_hints(hints))
+
+    def __call__(self, jit_fn: Any, *args: Any) -> Any:
+        return self._compile({}, jit_fn, *args)
+
+    def _compile(self, hints: dict[str, Any], jit_fn: Any, *args: Any) -> Any:
+        function, bound = (jit_fn.__func__, [jit_fn.__self__]) if isinstance(jit_fn, types.MethodType) else (jit_fn, [])
+        if not isinstance(function, JitFunction):
+            raise TypeError(f"flyc.compile takes a @flyc.jit function, got {jit_fn!r}")
+        function.compile_hints.update(hints)
+        if not args:
+            return jit_fn
+        if builder.tracing():
+            raise RuntimeError("flyc.compile cannot be used during a trace: call the function instead")
+        try:
+            call = function._describe(list(function._bind((*bound, *args), {}).arguments.values()))
+            code = function._specialize(call)
+            if code is None or environment.compile_only():
+                return None
+            code.launch(call.words)
+        except Exception as error:
+            for_user(error)
+            raise
+        compiled = CompiledFunction(function.__name__, code, call, len(bound))
+        if any(each.kind >= each.VAR_POSITIONAL for each in function._signature.parameters.values()):
+            compiled._dispatcher = _binding(function, compiled._dispatcher, len(bound))
+        return compiled
+
+
+def _binding(function: JitFunction, dispatcher: Callable[..., None], skipped: int) -> Callable[..., None]:
+    """For a signature with ``*args`` or keywords, whose parameters do not match the positions."""
+    return lambda *args: dispatcher(*[*function._bind((None,) * skipped + args, {}).arguments.values()][skipped:])
+
+
+compile = _Compile()
+
+
+@contextlib.contextmanager
+def compile_only(arch: str | None = None) -> Iterator[None]:
+    """In this ``with`` block and this thread, calls of jit functions compile and load their code but launch nothing.
+
+    No memory is touched, so torch's ``meta`` tensors will do. Given ``arch``, as in ``"sm_90a"``, CPU tensors stand in
+    for that GPU's, and the code goes to the disk cache.
+    """
+    token = environment.compile_only_block.set(GPUTarget("cuda", arch).arch if arch else "")
+    try:
+        yield
+    finally:
+        environment.compile_only_block.reset(token)
+
+
+class Backend(NamedTuple):
+    """The result of :func:`get_backend`."""
+
+    target: GPUTarget
+
+
+def get_backend() -> Backend:
+    """The back end of the trace in progress; outside one, that of a call whose arguments choose none."""
+    if builder.tracing():
+        return Backend(builder.current().trace.target)
+    device = CPU if environment.cross_compiling() else choose_device(None)
+    return Backend(properties(device, environment.arch()).target)
+
+
+def compile_backend_name() -> str:
+    """``"cuda"`` or ``"cpu"``: the name of :func:`get_backend`'s back end."""
+    return get_backend().target.backend

@@ -1,0 +1,305 @@
+"""The outside values that a trace can have read, as conditions that hold until one of them changes.
+
+The search starts from the function and its static arguments. A function leads to the globals and cells that its
+bytecode names, a container to its items, and a module, class or object to each attribute whose name occurs in any code
+found so far. That errs on the side of too much, which costs a trace now and then and never gives stale code.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import contextlib
+import dis
+import functools
+import importlib.util
+import inspect
+import keyword
+import os
+import sys
+import types
+import zlib
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .conditions import Source, attempt, is_frozen, require, static_key
+
+Guard = Callable[[Source], str]  # writes a condition, in which `self` is the method's instance
+
+_TRUSTED = {"flydsl", "torch", "numpy", "ml_dtypes", "pytest", "_pytest"}
+_REFLECTION = {"getattr", "hasattr", "vars", "__dict__", "__getattribute__", "attrgetter", "asdict", "astuple"}
+_STANDARD_LIBRARY = inspect.__file__.rpartition("inspect.py")[0]
+_MISSING = object()
+_WRAPPERS = {
+    types.MethodType: ("__func__", "__self__"),
+    types.BuiltinMethodType: ("__self__",),
+    functools.partial: ("func", "args", "keywords"),
+    functools.partialmethod: ("func", "args", "keywords"),
+    functools.cached_property: ("func",),
+    property: ("fget",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
+
+
+class _Names(NamedTuple):
+    """What some code mentions, with the functions nested in it."""
+
+    globals: frozenset[str]
+    attributes: frozenset[str]
+    stored: frozenset[str]
+    strings: frozenset[str]
+    imports: frozenset[str]
+
+
+@functools.lru_cache(maxsize=4096)
+def _names(code: types.CodeType) -> _Names:
+    found: dict[str, set[str]] = {field: set() for field in _Names._fields}
+    constants: list[Any] = [0, 0]
+    for instruction in dis.get_instructions(code):
+        name, value = instruction.opname, instruction.argval
+        if name in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
+            found["globals"].add(value)
+        elif name in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
+            found["attributes"].add(value)
+        elif name in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"):
+            found["stored"].add(value)
+        elif name == "MATCH_CLASS":
+            found["attributes"].add("getattr")
+        elif name == "IMPORT_NAME":
+            found["imports"].add("." * constants[-2] + value)
+        elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            constants.append(value)
+    found["strings"].update(each for each in constants if isinstance(each, str) and each.isidentifier())
+    for nested in code.co_consts:
+        if isinstance(nested, types.CodeType):
+            for field, names in zip(_Names._fields, _names(nested), strict=True):
+                found[field] |= names
+    return _Names(*map(frozenset, found.values()))
+
+
+def _is_trusted(module: Any) -> bool:
+    """Whether the module of this name is a library that nobody changes while a program runs."""
+    package = str(module).partition(".")[0]
+    if package not in sys.stdlib_module_names:
+        return package in _TRUSTED
+    return (getattr(sys.modules.get(package), "__file__", None) or _STANDARD_LIBRARY).startswith(_STANDARD_LIBRARY)
+
+
+def _is_static(value: Any) -> bool:
+    try:
+        static_key(value)
+    except (TypeError, ValueError, RuntimeError):
+        return False
+    return not isinstance(value, types.FunctionType)
+
+
+def _contents(array: Any) -> Hashable:
+    """Changes with an array's values. Reading a GPU's memory would wait for it, so there torch's counter serves."""
+    if not isinstance(array, np.ndarray):
+        if not array.is_cpu:
+            return array.shape, array.data_ptr(), array.is_inference() or array._version
+        as_bytes = array.detach().flatten().clone().view(sys.modules["torch"].uint8)
+        return array.shape, array.dtype, _contents(as_bytes.numpy())
+    return array.shape, array.dtype, zlib.crc32(array.tobytes())
+
+
+class _Search:
+    """``guards`` maps each place, an owner's identity and a name in it, to its guard and the value found there."""
+
+    def __init__(self, roots: Iterable[Any], instance: Any) -> None:
+        self.guards: dict[tuple[int, Any], tuple[Guard, Any]] = {}
+        self.stored: set[str] = set()
+        self._instance, self._queue = instance, [*roots, instance]
+        self._attributes: set[str] = set()
+        self._seen: dict[int, Any] = {}
+        self._owners: list[Any] = []
+        known = -1
+        while known < len(self._seen):
+            known = len(self._seen)
+            for owner in self._owners:  # again, since the code that was just found names more attributes
+                self._visit_attributes(owner)
+            while self._queue:
+                self._visit(self._queue.pop())
+
+    def was_unset(self, place: tuple[int, Any]) -> bool:
+        value = self.guards.get(place, (None, None))[1]
+        return value is None or value is _MISSING
+
+    def _bind(self, owner: Any, name: Any, path: str, value: Any, *keys: Any) -> None:
+        """Guard that ``path``, a format for the names of ``owner`` and ``keys``, still leads to ``value``."""
+        if (id(owner), name) in self.guards:
+            return
+        is_instance, by_value = owner is self._instance, _is_static(value)
+
+        def guard(source: Source) -> str:
+            expression = path.format("self" if is_instance else source(owner), *map(source, keys))
+            return source.equals(expression, value) if by_value else f"{expression} is {source(value)}"
+
+        self.guards[id(owner), name] = guard, value
+        self._queue.append(value)
+
+    def _hold(self, owner: Any, name: Any, condition: str, *values: Any) -> None:
+        is_instance = owner is self._instance
+
+        def guard(source: Source) -> str:
+            return condition.format("self" if is_instance else source(owner), *map(source, values))
+
+        self.guards.setdefault((id(owner), name), (guard, _MISSING))
+
+    def _visit(self, value: Any) -> None:
+        kind, torch = type(value), sys.modules.get("torch")
+        if value is None or kind in (int, bool, float, str, bytes) or id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        if kind is types.FunctionType and not _is_trusted(value.__globals__.get("__name__")):
+            self._visit_function(value)
+        elif kind in _WRAPPERS:
+            self._queue += (getattr(value, name) for name in _WRAPPERS[kind])
+        elif isinstance(value, types.ModuleType | type):
+            if not _is_trusted(value.__module__ if isinstance(value, type) else value.__name__):
+                self._owners.append(value)
+                self._queue += value.__bases__ if isinstance(value, type) else ()
+        elif isinstance(value, np.ndarray) or (torch and isinstance(value, torch.Tensor)):
+            self._hold(value, "[]", "{1}({0}) == {2}", _contents, _contents(value))
+        else:
+            self._visit_items(value)
+            if not _is_trusted(kind.__module__) or isinstance(value, types.SimpleNamespace | argparse.Namespace):
+                self._owners.append(value)
+                self._queue.append(kind)
+            elif is_frozen(value):
+                self._queue += getattr(value, "__dict__", {}).values()
+            if callable(value):  # such as another jit function
+                self._queue.append(getattr(value, "__dict__", {}).get("__wrapped__"))
+
+    def _visit_items(self, value: Any) -> None:
+        if isinstance(value, tuple | frozenset):
+            self._queue += value
+        elif isinstance(value, set | bytearray):
+            self._hold(value, "[]", "{0} == {1}", value.copy())
+        elif isinstance(value, list | collections.deque):
+            self._hold(value, "[]", f"len({{0}}) == {len(value)}")
+            for i, item in enumerate(value):
+                self._bind(value, i, f"{{0}}[{i}]", item)
+        elif isinstance(value, dict | types.MappingProxyType | collections.ChainMap | collections.UserDict):
+            self._hold(value, "[]", "[*{0}] == {1}", [*value])
+            for key, item in [*value.items()]:
+                self._bind(value, (key,), "{0}.get({1})", item, key)
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        names, scope = _names(function.__code__), function.__globals__
+        mentioned = names.globals | names.attributes
+        self._attributes |= names.attributes | (mentioned & _REFLECTION)
+        self.stored |= names.stored | (names.strings if mentioned & {"setattr", "__setattr__"} else set())
+        self._bind(function, "__code__", "{0}.__code__", function.__code__)
+        for name in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, name):
+                self._bind(function, name, f"{{0}}.{name}", getattr(function, name))
+        if vars(function):
+            self._owners.append(function)
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # not bound yet
+                self._bind(cell, name, "{0}.cell_contents", cell.cell_contents)
+        module = sys.modules.get(scope.get("__name__", ""))
+        everything = {name for name in scope if name[:2] != "__"} if names.globals & {"globals", "eval"} else ()
+        for name in names.globals.union(everything):
+            if name not in scope:
+                self._hold(scope, name, f"{name!r} not in {{0}}")
+            elif getattr(module, "__dict__", None) is scope:  # Python has a quick instruction for this
+                self._bind(module, name, f"{{0}}.{name}", scope[name])
+            else:
+                self._bind(scope, name, f"{{0}}[{name!r}]", scope[name])
+        for name in names.imports:
+            with contextlib.suppress(ImportError):
+                name = importlib.util.resolve_name(name, scope.get("__package__"))
+                self._queue += sys.modules.get(name), sys.modules.get(name.partition(".")[0])
+        for name in names.strings if mentioned & {"environ", "getenv"} else ():
+            self._hold(os.environ, name, f"{{0}}.get({name!r}) == {{1}}", os.environ.get(name))
+
+    def _visit_attributes(self, owner: Any) -> None:
+        is_class, reflective = isinstance(owner, type), bool(self._attributes & _REFLECTION)
+        own = getattr(owner, "__dict__", {})
+        if reflective and not is_frozen(owner) and hasattr(owner, "__dict__"):
+            self._hold(owner, "[]", "{0}.__dict__.keys() == {1}", {*own})
+        for name, found in _attributes(owner).items():
+            # Operators are called without being named.
+            if name not in self._attributes and not (_is_written_by_hand(found) if name[:2] == "__" else reflective):
+                continue
+            if is_class:
+                if isinstance(found, classmethod):
+                    self._bind(owner, name, f"{{0}}.{name}.__func__", found.__func__)
+                elif (value := getattr(owner, name, _MISSING)) is getattr(owner, name, None):
+                    self._bind(owner, name, f"{{0}}.{name}", value)
+                self._queue.append(found)
+            elif name in own or isinstance(found, types.MemberDescriptorType) or not hasattr(found, "__get__"):
+                value = getattr(owner, name, _MISSING)
+                if is_frozen(owner) and owner is not self._instance:
+                    self._queue.append(value)
+                elif value is not _MISSING:
+                    self._bind(owner, name, f"{{0}}.{name}", value)
+            elif hasattr(owner, "__dict__") and not is_frozen(owner):
+                self._hold(owner, name, f"{name!r} not in {{0}}.__dict__")  # which would hide the method
+
+
+def _attributes(owner: Any) -> Mapping[str, Any]:
+    """What the user's own code has put on a module, class or object, read without running any of that code."""
+    found: dict[str, Any] = {}
+    for base in reversed((owner if isinstance(owner, type) else type(owner)).__mro__):
+        if not _is_trusted(base.__module__):
+            found.update(vars(base))
+    if not isinstance(owner, type):
+        own, torch = getattr(owner, "__dict__", {}), sys.modules.get("torch")
+        found.update(own)
+        if torch and isinstance(owner, torch.nn.Module):
+            found.update(own["_modules"] | own["_parameters"] | own["_buffers"])
+    return {k: v for k, v in found.items() if isinstance(k, str) and k.isidentifier() and not keyword.iskeyword(k)}
+
+
+def _is_written_by_hand(method: Any) -> bool:
+    """As opposed to the methods that ``dataclass`` and ``NamedTuple`` generate."""
+    return (
+        isinstance(method, types.FunctionType)
+        and not _is_trusted(method.__globals__.get("__name__"))
+        and method.__code__.co_filename != "<string>"
+    )
+
+
+class Guards:
+    """Conditions under which a trace would come out the same again."""
+
+    def __init__(self, guards: Iterable[Guard]) -> None:
+        self._guards = list(guards)
+        source = Source()
+        self.hold: Callable[[Any], bool] = source.define(
+            "self", [*attempt([require(self.write(source))]), "return True"]
+        )
+
+    def write(self, source: Source) -> list[str]:
+        return [guard(source) for guard in self._guards]
+
+
+def watch(trace: Callable[[], Any], roots: list[Any], instance: Any) -> tuple[Any, Guards]:
+    """The result of ``trace()``, and its guards. ``instance`` is the ``self`` of a method, else ``None``."""
+    before = _Search(roots, instance)
+    result = trace()
+    after = _Search(roots, instance)
+    guards = {place: guard for place, (guard, _) in (after.guards | before.guards).items()}
+    found = Guards(guards.values())
+    return result, found if found.hold(instance) else Guards(_without_side_effects(guards, before, after, instance))
+
+
+def _without_side_effects(guards: dict[Any, Guard], before: _Search, after: _Search, instance: Any) -> Iterator[Guard]:
+    """What a trace changes itself, such as a counter, is no input of it: it would be traced again for ever."""
+    changed = {place for place, guard in guards.items() if not Guards([guard]).hold(instance)}
+    for place, guard in guards.items():
+        owner, name = place
+        if (owner, "[]") in changed and (isinstance(name, int) or place not in before.guards):
+            continue  # an item of a list that grows, or one that the trace has added
+        if place not in changed:
+            yield guard
+        elif name != "[]" and name in after.stored and place in after.guards and before.was_unset(place):
+            yield after.guards[place][0]  # initialised on first use
+        elif isinstance(name, str) and name != "[]" and name not in after.stored:
+            yield guard  # changed by another thread, so the next call traces again

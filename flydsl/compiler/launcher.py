@@ -1,0 +1,187 @@
+"""The warm path of a call, as generated Python: no binding, no loop over the arguments, no keys to build.
+
+For ``def scale(x, n, tile: fx.Constexpr)`` with a matrix on the GPU, a launcher reads much like this::
+
+    def launcher(a0, a1, a2):
+        try:
+            if not (a2 is tile and type(a0) is Tensor and a0.dtype is float32 and a0.is_cuda): return False
+            a0_n0, a0_n1 = a0.shape
+            a0_s0, a0_s1 = a0.stride()
+            a0_p = a0.data_ptr()
+            if not (a0_s1 == 1 and 0 < a0_n0 * a0_n1 < NARROW and ... and module.BLOCK is block): return False
+        except Exception: return False
+        if status := enter(pack(table, current_stream(0), a0_p, a0_n0, a0_n1, a0_s0, a1)): raise error(status)
+        return True
+
+A launcher may refuse a call that its code would have suited: the general path then finds the code.
+"""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from .. import environment
+from ..expr import numeric as n
+from ..expr.annotations import Constexpr, Stream
+from ..ir import builder
+from ..runtime.device import CPU, choose_device, gpu_count, stream_getter
+from .arguments import ScalarSpec, StaticSpec, StreamSpec, adapter_for, describe
+from .conditions import Source, attempt, require
+from .diagnostics import for_user
+from .tensor_arguments import NARROW, RunTime, TensorSpec
+
+if TYPE_CHECKING:
+    from .specialization import Call, Specialization
+
+Launcher = Callable[..., bool]
+
+
+class _Writer:
+    """``cheap`` conditions come first, then ``reads``, then the ``checks`` of what was read."""
+
+    def __init__(self, device: int, checked: bool) -> None:
+        self.source, self._device, self._checked = Source(), device, checked
+        self.cheap: list[str] = []
+        self.reads: list[str] = []
+        self.checks: list[str] = []
+        self.words: list[str] = []
+
+    def argument(self, name: str, value: Any, kind: Any, spec: Any, device: int | None) -> None:
+        torch = sys.modules.get("torch")
+        if kind is not Constexpr and adapter_for(value):
+            self._any(name, kind, spec, device)
+        elif isinstance(spec, StaticSpec):
+            self.cheap += [self.source.equals(name, value)] * self._checked
+        elif isinstance(spec, TensorSpec) and torch and isinstance(value, torch.Tensor):
+            self._tensor(name, value, spec)
+        elif isinstance(spec, ScalarSpec) and (condition := _plain_number(name, value, kind, spec)):
+            self.cheap.append(condition)
+            self.words.append(name)
+        elif isinstance(spec, StreamSpec) and type(value) is Stream and value.value is None:
+            self.cheap.append(f"type({name}) is {self.source(Stream)} and {name}.value is None")
+            self.words.append("0, 1")
+        elif isinstance(spec, StreamSpec) and torch and isinstance(value, torch.cuda.Stream):
+            self.cheap.append(f"type({name}) is {self.source(type(value))} and {name}.device_index == {device}")
+            self.words.append(f"{name}.cuda_stream, 0")
+        else:
+            self._any(name, kind, spec, device)
+
+    def _any(self, x: str, kind: Any, spec: Any, device: int | None) -> None:
+        self.reads.append(f"{x}_spec, {x}_words, {x}_device = {self.source(describe)}({x}, {self.source(kind)})")
+        self.checks.append(f"{x}_spec == {self.source(spec)} and {x}_device == {device}")
+        self.words.append(f"*{x}_words")
+
+    def _tensor(self, x: str, value: Any, spec: TensorSpec) -> None:
+        """Each read of a tensor's attribute costs a tenth of a microsecond or more, so none is made twice."""
+        extents, strides = ([f"{x}_{letter}{axis}" for axis in range(len(spec.shape))] for letter in "ns")
+        passed = [stride for stride, leaf in zip(strides, spec.strides, strict=True) if isinstance(leaf, RunTime)]
+        self.cheap.append(f"type({x}) is {self.source(type(value))}")
+        self.reads += f"[{', '.join(extents)}] = {x}.shape", f"{x}_p = {x}.data_ptr()"
+        if passed or self._checked:
+            self.reads.append(f"[{', '.join(strides)}] = {x}.stride()")
+        self.words += f"{x}_p", *extents, *passed
+        if not self._checked:
+            return
+        place = "is_cpu" if self._device == CPU else "is_cuda" if gpu_count() == 1 else None
+        self.cheap.append(f"{x}.dtype is {self.source(value.dtype)}")
+        self.cheap.append(f"{x}.{place}" if place else f"{x}.device == {self.source(value.device)}")
+        self.checks.append(f"{x}_p and not {x}_p & {spec.alignment - 1}" if spec.alignment > 1 else f"{x}_p")
+        unit = spec.strides.index(1) if 1 in spec.strides else len(strides)
+        self.checks += (f"{stride} != 1" for stride in strides[:unit])
+        # Only the imaginary part of a conjugate is negated lazily, and that has no unit stride.
+        self.checks.append(f"{strides[unit]} == 1" if unit < len(strides) else f"not {x}.is_neg()")
+        if extents:
+            count = " * ".join(extents)
+            self.checks.append(f"0 < {count} < {NARROW}" if spec.shape[0] == RunTime(32) else f"{count} >= {NARROW}")
+
+
+def _plain_number(name: str, value: Any, kind: Any, spec: ScalarSpec) -> str | None:
+    """The condition under which a Python number has this spec and is its own word, if ``value`` is such a number."""
+    dtype = spec.dtype
+    if (type(value), spec.format) == (float, "d") and kind in (None, dtype):
+        return f"type({name}) is float"
+    if type(value) is bool and dtype is n.Boolean:
+        return f"type({name}) is bool"
+    if type(value) is int and dtype.is_integer and 1 < dtype.width <= 64 and dtype is (kind or n.Int32):
+        least = -(2 ** (dtype.width - 1)) if dtype.signed else 0
+        return f"type({name}) is int and {least} <= {name} < {least + 2**dtype.width}"
+    return None
+
+
+def _variables() -> tuple[str, ...]:
+    return environment.READ_AT_EACH_CALL + ("FLYDSL_DUMP_DIR",) * environment.flag("FLYDSL_DUMP_IR")
+
+
+def variant(call: Call) -> tuple[Any, ...]:
+    """What the text of a launcher depends on, beyond the code that it launches."""
+    values = [(each.value, each.value.value if type(each.value) is Stream else None) for each in call.arguments]
+    kinds = [(type(value), type(wrapped)) for value, wrapped in values]
+    return *kinds, *(each.device for each in call.arguments), *map(os.environ.get, _variables())
+
+
+def write_launcher(code: Specialization, call: Call, owner: Any = None) -> Launcher:
+    """A function that takes arguments like those of ``call``, and returns whether it launched ``code`` on them.
+
+    ``owner`` is the jit function. Without it nothing is checked that would cost time: that is ``flyc.compile``'s way.
+    """
+    writer = _Writer(call.device, checked=owner is not None)
+    source = writer.source
+    names = ["self" if each.name == "self" else f"a{i}" for i, each in enumerate(call.arguments)]
+    for name, each in zip(names, call.arguments, strict=True):
+        if name != "self":
+            writer.argument(name, each.value, each.kind, each.spec, each.device)
+        elif owner:
+            writer.cheap.append(f"type(self) is {source(type(each.value))}")
+    if owner:
+        writer.checks += map(source.variable_is_unchanged, _variables())
+        writer.checks.append(f"{source(environment.compile_only_block.get)}() is None")
+        writer.checks.append(f"{source(owner)}.compile_hints == {source(code.hints)}")
+        if all(each.device is None for each in call.arguments):
+            writer.checks.append(f"{source(choose_device)}(None) == {call.device}")
+        writer.checks += code.guards.write(source)
+    lines = attempt([require(writer.cheap), *writer.reads, require(writer.checks)])
+    words, program = "".join(f"{word}, " for word in writer.words), code.program
+    if program.enter is None:
+        lines.append(f"{source(code.launch)}([{words}])")
+    else:
+        packed = f"{source(code.pack)}({program.table}, {source(stream_getter(call.device))}({call.device}), {words})"
+        lines.append(f"if status := {source(program.enter)}({packed}): raise {source(program.error)}(status)")
+    return source.define(", ".join(names), [*lines, "return True"])
+
+
+def write_dispatcher(
+    function: Any,
+    keyed: Sequence[str],
+    launchers: dict[Any, Any],
+    inline: Callable[..., Any],
+    general: Callable[..., None],
+) -> Callable[..., Any]:
+    """A function with the signature of ``function``, so that Python itself binds the arguments.
+
+    It tries the ``launchers`` that are filed under the values of the ``keyed`` parameters, and else calls
+    ``general(key, values)``. During a trace it returns ``inline(values)``.
+    """
+    source, signature = Source(), inspect.signature(function, follow_wrapped=False)
+    bare = [each.replace(annotation=each.empty, default=each.empty) for each in signature.parameters.values()]
+    values = "".join(f"{name}, " for name in signature.parameters)
+    key = "".join(f"{source(id)}(self), " if name == "self" else f"{name}, " for name in keyed)
+    lines = [
+        f"if {source(builder._current.get)}(): return {source(inline)}(({values}))",
+        f"try: _fly_found = {source(launchers)}[{key or '()'}]",
+        f"except {source(Exception)}: _fly_found = ()",
+        "try:",
+        "    for _fly_launcher in _fly_found:",
+        f"        if _fly_launcher({values}): return",
+        f"    {source(general)}(({key}), ({values}))",
+        f"except {source(Exception)} as _fly_error:",
+        f"    {source(for_user)}(_fly_error)",
+        "    raise",
+    ]
+    dispatcher = source.define(str(inspect.Signature(bare))[1:-1], lines)
+    dispatcher.__defaults__, dispatcher.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+    dispatcher.__name__, dispatcher.__qualname__ = function.__name__, function.__name__
+    return dispatcher

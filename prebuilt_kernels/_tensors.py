@@ -1,0 +1,56 @@
+"""Checks and views that the launchers share."""
+
+from typing import Any
+
+import torch
+
+VECTOR_BYTES = 16
+
+
+def check_tensor(name: str, x: Any, dtypes: tuple[torch.dtype, ...]) -> None:
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(x).__name__}")
+    if x.dtype not in dtypes:
+        raise TypeError(f"{name} must be of {' or '.join(map(str, dtypes))}, got {x.dtype}")
+
+
+def check_device(
+    name: str, device: torch.device, like: str | None = None, expected: torch.device | None = None
+) -> None:
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"{name} must be on the CPU or a CUDA device, got {device}")
+    if expected is not None and device != expected:
+        raise ValueError(f"{name} is on {device}, but {like} is on {expected}")
+
+
+def has_aligned_rows(x: torch.Tensor) -> bool:
+    """Whether each row is contiguous and starts on a 16-byte boundary."""
+    size, (*outer, last) = x.element_size(), x.stride()
+    steps = (stride * size for stride, extent in zip(outer, x.shape, strict=False) if extent > 1)
+    return last == 1 and x.data_ptr() % VECTOR_BYTES == 0 and not any(step % VECTOR_BYTES for step in steps)
+
+
+def with_aligned_rows(x: torch.Tensor) -> torch.Tensor:
+    """``x``, or a dense copy if its rows cannot be read 16 bytes at a time."""
+    return x if has_aligned_rows(x) else x.clone(memory_format=torch.contiguous_format)
+
+
+def _extent(x: torch.Tensor) -> tuple[int, int]:
+    reach = sum((extent - 1) * stride for extent, stride in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + (reach + 1) * x.element_size()
+
+
+def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr() or not (a.numel() and b.numel()):
+        return False
+    (a_start, a_end), (b_start, b_end) = _extent(a), _extent(b)
+    return a_start < b_end and b_start < a_end
+
+
+def overlaps_itself(x: torch.Tensor) -> bool:
+    reach = 0
+    for stride, extent in sorted(zip(x.stride(), x.shape, strict=True)):
+        if extent > 1 and stride <= reach:
+            return x.numel() > 0
+        reach += (extent - 1) * stride
+    return False

@@ -1,0 +1,7 @@
+"""Matrix products with MX weights."""
+
+from ._api import launch_gemm
+from ._config import GemmConfig
+from ._weights import PreshuffledWeight, preshuffle
+
+__all__ = ["GemmConfig", "PreshuffledWeight", "launch_gemm", "preshuffle"]

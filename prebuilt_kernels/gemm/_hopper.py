@@ -1,0 +1,182 @@
+"""The Hopper kernel: one thread feeds a ring by TMA, and warpgroups decode the weights and run wgmma.
+
+It computes the transposed product, weights by activations, so that it is the *weights* that come from registers and the
+number of tokens may be as small as 8. Blocks are persistent; or for few tiles, a cluster shares out each tile's K.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import flydsl.compiler as flyc
+import flydsl.expr as fx
+from flydsl.expr import nvvm
+
+from ._epilogue import Epilogue, Output, Tile, make_output_atom
+from ._fold import all_fold
+from ._mainloop import multiply_bf16, multiply_bf16_long, multiply_e4m3
+from ._packing import LINE, PACKET_K, SLAB, packet_lines
+from ._plan import Plan
+from ._ring import Ring, box_layout, panel_layout
+
+_BAND = 4  # tiles of tokens that sweep over the weights together, so that both stay in L2
+
+
+class Inputs(NamedTuple):
+    """TMA atoms."""
+
+    weights: Any  # (batch * slabs, lines, 128)
+    bf16: Any  # (M, K, planes * batch)
+    e4m3: Any
+
+
+class Schedule(NamedTuple):
+    """The tiles of a problem, in the order in which blocks take them."""
+
+    plan: Plan
+    batch: Any
+    token_tiles: Any
+    row_tiles: Any
+    slabs: Any  # in each matrix of the batch
+    k: Any
+
+    @property
+    def tiles(self) -> Any:
+        return self.batch * self.token_tiles * self.row_tiles
+
+    def tile(self, number: Any) -> Tile:
+        batch, number = _divide(number, self.token_tiles * self.row_tiles)
+        band, number = _divide(number, _BAND * self.row_tiles)
+        row, token = _divide(number, fx.min(_BAND, self.token_tiles - band * _BAND))
+        return Tile(batch, (band * _BAND + token) * self.plan.tokens, row * self.plan.rows)
+
+    def stages(self, folded: bool) -> tuple[Any, Any]:
+        """The first of this block's stages along K, and the end of them."""
+        total, splits = fx.ceildiv(self.k, PACKET_K * self.plan.packets(folded)), self.plan.splits
+        split = fx.block_idx.x if splits > 1 else 0
+        return total * split // splits, total * (split + 1) // splits
+
+
+def _divide(a: Any, b: Any) -> tuple[Any, Any]:
+    quotient = fx.Int32(fx.Uint32(a) // fx.Uint32(b))
+    return quotient, a - quotient * b
+
+
+def launch_hopper(plan: Plan, wide: Any, packets: Any, output: Output, verdicts: Any, spill: Any, blocks: Any) -> None:
+    """``wide`` is bf16 (M, K, planes * batch). ``blocks`` is the number of blocks, or of clusters if K is split."""
+    n, m, batch = map(fx.Int32, output.tensor.shape.unpack())
+    e4m3 = None
+    if plan.folds:
+        strides = [1 if mode == 1 else 2 * stride for mode, stride in enumerate(wide.stride.unpack())]
+        folded = fx.recast_iter(fx.Float8E4M3FN, fx.get_iter(wide)).view(fx.make_layout(wide.shape, strides))
+        e4m3 = nvvm.make_tma_atom(folded, panel_layout(plan, fx.Float8E4M3FN))
+    inputs = Inputs(
+        nvvm.make_tma_atom(packets, box_layout(plan)), nvvm.make_tma_atom(wide, panel_layout(plan, fx.BFloat16)), e4m3
+    )
+    if plan.staged_bytes:
+        output = output._replace(tma=make_output_atom(plan, output.tensor))
+    tiles = fx.ceildiv(m, plan.tokens), fx.ceildiv(n, plan.rows)
+    schedule = Schedule(plan, batch, *tiles, fx.ceildiv(n, SLAB), fx.Int32(wide.shape[1]))
+    hopper_kernel(schedule, inputs, output, verdicts, spill).launch(
+        grid=(plan.splits, blocks),
+        block=plan.threads,
+        cluster=plan.splits if plan.splits > 1 else None,
+        dependent=True,
+        value_attrs={"nvvm.minctasm": plan.resident},
+    )
+
+
+@flyc.kernel
+def hopper_kernel(schedule: Schedule, inputs: Inputs, output: Output, verdicts: Any, spill: Any) -> None:
+    plan = schedule.plan
+    if fx.thread_idx.x == plan.consumers:
+        _prefetch(schedule, inputs)
+    ring = Ring(plan)
+    if not plan.variant & 1:
+        nvvm.launch_dependents()
+    nvvm.grid_dependency_wait()
+    if plan.folds and all_fold(verdicts):
+        _take_roles(schedule, inputs, output, ring, spill, folded=True)
+    else:
+        _take_roles(schedule, inputs, output, ring, spill, folded=False)
+
+
+@flyc.jit
+def _take_roles(schedule: Schedule, inputs: Inputs, output: Output, ring: Ring, spill: Any, folded: bool) -> None:
+    plan, warp = schedule.plan, fx.warp_idx()
+    if warp >= plan.consumers // 32:
+        if plan.consumer_registers:
+            nvvm.setmaxnreg_dec(24 if plan.warpgroups == 2 else 32)
+        if warp == plan.consumers // 32 and nvvm.elect_one():
+            _produce(schedule, inputs, ring, folded)
+    else:
+        if plan.consumer_registers:
+            nvvm.setmaxnreg_inc(plan.consumer_registers)
+        _consume(schedule, output, ring, folded, spill)
+
+
+def _weights_at(schedule: Schedule, tma: Any, tile: Tile, packet: Any) -> Any:
+    return tma.box_at(tile.batch * schedule.slabs + tile.row // SLAB, packet * packet_lines(schedule.plan.form), 0)
+
+
+@flyc.jit
+def _prefetch(schedule: Schedule, inputs: Inputs) -> None:
+    """Start the first weights on their way to L2. Unlike a load, that is safe before the kernel ahead has ended."""
+    plan = schedule.plan
+    for atom in inputs:
+        if atom is not None:
+            atom.prefetch()
+    per_stage, (first, last) = plan.packets(plan.folds), schedule.stages(plan.folds)
+    tile = schedule.tile(fx.block_idx.y)
+    if not plan.variant & 2:
+        for packet in range(
+            first * per_stage, fx.min(first + plan.stages // (2 if plan.variant & 4 else 1), last) * per_stage
+        ):
+            inputs.weights.prefetch(_weights_at(schedule, inputs.weights, tile, packet))
+
+
+@flyc.jit
+def _produce(schedule: Schedule, inputs: Inputs, ring: Ring, folded: bool) -> None:
+    plan, tma = schedule.plan, inputs.e4m3 if folded else inputs.bf16
+    panels = ring.panels(fx.Float8E4M3FN if folded else fx.BFloat16)
+    per_stage, width = plan.packets(folded), LINE if folded else LINE // 2
+    nbytes = plan.panels * plan.panel_bytes + per_stage * plan.box_bytes
+    state = nvvm.PipelineState()
+    for number in range(fx.block_idx.y, schedule.tiles, fx.grid_dim.y):
+        tile = schedule.tile(number)
+        for step in range(*schedule.stages(folded)):
+            full = ring.pipeline.acquire(state, nbytes)
+            for i in fx.range_constexpr(per_stage):
+                box = _weights_at(schedule, inputs.weights, tile, step * per_stage + i)
+                fx.copy(
+                    inputs.weights, box, ring.box(state.stage, i), mbarrier=full, evict_first=bool(plan.variant & 8)
+                )
+            for i in fx.range_constexpr(plan.panels):
+                k = step * per_stage * PACKET_K + i // plan.planes * width
+                box = tma.box_at(tile.token, k, i % plan.planes * schedule.batch + tile.batch)
+                fx.copy(tma, box, panels[None, None, i, state.stage], mbarrier=full)
+            state = ring.pipeline.next(state)
+
+
+@flyc.jit
+def _consume(schedule: Schedule, output: Output, ring: Ring, folded: bool, spill: Any) -> None:
+    plan, epilogue, state = schedule.plan, Epilogue(ring, output, folded), nvvm.PipelineState()
+    sums, (first, last) = fx.make_rmem_tensor((plan.tokens // 2, plan.slabs), fx.Float32), schedule.stages(folded)
+    for number in range(fx.block_idx.y, schedule.tiles, fx.grid_dim.y):
+        tile = schedule.tile(number)
+        factors = epilogue.start(tile)
+        sums.fill(0)
+        if folded:
+            state = multiply_e4m3(sums, ring, state, last - first, factors)
+        elif plan.long:
+            state = multiply_bf16_long(sums, ring, state, last - first, _own_spill(spill, plan))
+        else:
+            state = multiply_bf16(sums, ring, state, last - first)
+        epilogue.finish(sums, tile, factors)
+    epilogue.drain()
+
+
+def _own_spill(spill: Any, plan: Plan) -> Any:
+    size, block = plan.rows * plan.tokens, fx.block_idx.y * plan.splits + fx.block_idx.x
+    start = fx.get_iter(spill).aligned(16) + fx.Int64(block) * size + 4 * fx.thread_idx.x
+    return start.view(fx.make_layout((4, size // plan.consumers // 4), (1, 4 * plan.consumers)))

@@ -1,0 +1,21 @@
+"""Dependent launch, where the target has it: each kernel of a product starts while the one before it is ending."""
+
+from typing import Any
+
+import flydsl.compiler as flyc
+from flydsl.expr import nvvm
+
+
+def _available() -> bool:
+    return flyc.get_backend().target.sm >= 90
+
+
+def launch_overlapped(call: Any, **launch: Any) -> None:
+    """Launch a kernel that calls :func:`wait_for_inputs` before it touches global memory."""
+    call.launch(dependent=_available(), **launch)
+
+
+def wait_for_inputs() -> None:
+    if _available():
+        nvvm.launch_dependents()
+        nvvm.grid_dependency_wait()

@@ -1,0 +1,91 @@
+"""All that is static in a launch of the Hopper kernel, and the shared memory that follows from it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..mx._formats import FORMATS, Format
+from ._packing import LINE, SLAB, WARPGROUP, packet_lines
+
+SHARED_BYTES = 227 * 1024
+_RESERVED = 2048  # for barriers and alignment, and the 1 KiB that the driver keeps for each block
+LONG_K = 16384  # the tensor cores' f32 sums round toward zero; over this many values that costs about 1e-4
+
+
+class Plan(NamedTuple):
+    """A block multiplies ``warpgroups * slabs`` slabs of weights by ``tokens`` rows of activations.
+
+    A stage of the ring holds ``panels`` *panels* of activations, each 128 bytes of K wide, and the weights for them.
+    """
+
+    tokens: int
+    slabs: int  # for each warpgroup
+    warpgroups: int
+    splits: int  # blocks of a cluster, which share out K
+    panels: int
+    resident: int  # blocks on a multiprocessor
+    weights: str  # their format
+    planes: int
+    folds: bool  # whether the fp8 loop is there beside the bf16 one
+    long: bool  # whether a block's share of K may exceed LONG_K
+    staged_bytes: int  # of an output element, if the output goes through shared memory and TMA; else 0
+    variant: int = 0
+
+    @property
+    def form(self) -> Format:
+        return FORMATS[self.weights]
+
+    @property
+    def rows(self) -> int:
+        """Of weights in a tile."""
+        return SLAB * self.slabs * self.warpgroups
+
+    @property
+    def consumers(self) -> int:
+        return WARPGROUP * self.warpgroups
+
+    def packets(self, folded: bool) -> int:
+        """Along K in a stage."""
+        return 2 * self.panels if folded else self.panels // self.planes
+
+    @property
+    def panel_bytes(self) -> int:
+        return self.tokens * LINE
+
+    @property
+    def box_bytes(self) -> int:
+        """Of one packet of each slab."""
+        return self.slabs * self.warpgroups * packet_lines(self.form) * LINE
+
+    @property
+    def piece(self) -> int:
+        """The tokens that the epilogue handles at a time."""
+        return min(self.tokens, 32)
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.panels * self.panel_bytes + self.packets(self.folds) * self.box_bytes
+
+    @property
+    def epilogue_bytes(self) -> int:
+        """Each warpgroup has two buffers for pieces, and the tokens' factors."""
+        return self.warpgroups * (2 * self.piece * SLAB * self.staged_bytes + 4 * self.tokens * self.folds)
+
+    @property
+    def stages(self) -> int:
+        return min(16, (SHARED_BYTES // self.resident - _RESERVED - self.epilogue_bytes) // self.stage_bytes)
+
+    @property
+    def ring_bytes(self) -> int:
+        """At its end, a split tile uses the ring to exchange its sums."""
+        return max(self.stages * self.stage_bytes, 4 * self.rows * self.tokens * (self.splits > 1))
+
+    @property
+    def consumer_registers(self) -> int | None:
+        """What each consumer thread takes with setmaxnreg, if its even share would not do."""
+        sums = self.tokens // 2 * self.slabs + self.folds * min(self.tokens, 128) // 2
+        return None if sums < 128 or self.warpgroups == 1 else {2: 240, 3: 160}[self.warpgroups]
+
+    @property
+    def threads(self) -> int:
+        return self.consumers + (WARPGROUP if self.consumer_registers else 32)

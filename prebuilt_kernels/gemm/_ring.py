@@ -1,0 +1,48 @@
+"""The Hopper kernel's shared memory: a ring of stages, and room for the epilogue."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import flydsl.expr as fx
+from flydsl.expr import nvvm
+
+from ._packing import LINE, WARPGROUP, Packet, packet_lines
+from ._plan import Plan
+
+
+def panel_layout(plan: Plan, dtype: Any, *outer: int) -> Any:
+    return nvvm.make_swizzled_layout((plan.tokens, 8 * LINE // dtype.width, *outer), dtype)
+
+
+def box_layout(plan: Plan) -> Any:
+    """One packet of each of a tile's slabs, as (slab, line, byte)."""
+    return fx.make_ordered_layout((plan.slabs * plan.warpgroups, packet_lines(plan.form), LINE), (2, 1, 0))
+
+
+class Ring:
+    """Every thread of the block makes it. Each consumer warp releases each stage."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.memory = fx.get_iter(fx.make_smem_tensor(plan.ring_bytes, fx.Uint8, alignment=1024))
+        self.staging = fx.get_iter(fx.make_smem_tensor(plan.epilogue_bytes, fx.Uint8, alignment=1024))
+        self.pipeline = nvvm.Pipeline(plan.stages, releases=plan.consumers // 32)
+
+    def panels(self, dtype: Any) -> Any:
+        """The activations, as (token, k, panel, stage)."""
+        return fx.make_view(
+            fx.recast_iter(dtype, self.memory), panel_layout(self.plan, dtype, self.plan.panels, self.plan.stages)
+        )
+
+    def box(self, stage: Any, packet: int) -> Any:
+        """The weights for one packet's worth of K."""
+        plan = self.plan
+        start = self.memory + plan.stages * plan.panels * plan.panel_bytes
+        return fx.make_view(start + (stage * plan.packets(plan.folds) + packet) * plan.box_bytes, box_layout(plan))
+
+    def read(self, stage: Any, packet: int, slab: int) -> Packet:
+        """This thread's share of one of its warpgroup's slabs."""
+        warpgroup, thread = divmod(fx.thread_idx.x, WARPGROUP)
+        mine = self.box(stage, packet)[warpgroup * self.plan.slabs + slab, None, None]
+        return Packet.load(fx.get_iter(mine), thread, self.plan.form)

@@ -1,0 +1,119 @@
+"""``preshuffle``: weights, prepared once for their device."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+import flydsl.compiler as flyc
+import flydsl.expr as fx
+from flydsl.runtime.device import device_properties
+
+from .._tensors import with_aligned_rows
+from ..mx import MXTensor
+from ..mx._formats import FORMATS
+from ._fold import VERDICTS, launch_scan
+from ._packing import LINE, PACKET_K, SLAB, WARPGROUP, pack_kernel, packet_lines, unpack
+
+HOPPER = "sm_90a"
+
+
+class Plain(NamedTuple):
+    """An MX matrix as it is stored, with a batch axis."""
+
+    data: torch.Tensor
+    scales: torch.Tensor
+
+
+class Packed(NamedTuple):
+    """Weights in Hopper's layout."""
+
+    packets: torch.Tensor  # uint8 [batch, slabs, lines, 128]
+    factors: torch.Tensor  # f32 [batch, N]
+    verdicts: torch.Tensor
+
+
+class PreshuffledWeight:
+    """The result of :func:`preshuffle`. Its layout may change between releases, so save the :class:`MXTensor` instead.
+
+    Attributes:
+        shape, dtype, device: those of the weight.
+    """
+
+    def __init__(self, weight: MXTensor, tensors: Plain | Packed) -> None:
+        self.shape, self.dtype, self.device, self._tensors = weight.shape, weight.dtype, weight.device, tensors
+
+    def unshuffle(self) -> MXTensor:
+        """The weight that this was made from, bit for bit."""
+        tensors = self._tensors
+        parts = (
+            tensors if isinstance(tensors, Plain) else unpack(tensors.packets, FORMATS[self.dtype], *self.shape[-2:])
+        )
+        data, scales = (part if len(self.shape) == 3 else part[0] for part in parts)
+        return MXTensor(data, scales, self.dtype)
+
+    def __reduce__(self) -> Any:
+        return preshuffle, (self.unshuffle(),)  # a pickle holds the plain format, which does not change
+
+    def __repr__(self) -> str:
+        return f"PreshuffledWeight(shape={tuple(self.shape)}, dtype={self.dtype!r}, device='{self.device}')"
+
+
+def check_weight(b: Any, kinds: tuple[type, ...] = (MXTensor,)) -> None:
+    if not isinstance(b, kinds):
+        raise TypeError(f"b must be an MXTensor, or for launch_gemm the result of preshuffle; got {type(b).__name__}")
+    if b.dtype == "fp6":
+        raise ValueError("b must be fp4 or fp8, got fp6")
+    if len(b.shape) not in (2, 3):
+        raise ValueError(f"b must be [N, K] or [batch, N, K], got the shape {tuple(b.shape)}")
+
+
+def batched(b: MXTensor) -> Plain:
+    return Plain(b.data, b.scales) if b.scales.ndim == 3 else Plain(b.data[None], b.scales[None])
+
+
+def preshuffle(b: MXTensor) -> PreshuffledWeight:
+    """A copy of the fp4 or fp8 weight ``b``, ``[N, K]`` or ``[batch, N, K]``, in the fastest layout for its device.
+
+    Do this once per weight. The result serves :func:`launch_gemm` at every M.
+    """
+    check_weight(b)
+    plain = batched(b)
+    if device_properties(b.device).target.arch == HOPPER and math.prod(b.shape):
+        return PreshuffledWeight(b, pack(plain, b.dtype))
+    return PreshuffledWeight(b, Plain(*(x.clone(memory_format=torch.contiguous_format) for x in plain)))
+
+
+def pack(weights: Plain, dtype: str) -> Packed:
+    (batch, n, blocks), device = weights.scales.shape, weights.data.device
+    shape = (batch, -(-n // SLAB), -(-blocks * 32 // PACKET_K) * packet_lines(FORMATS[dtype]), LINE)
+    packed = Packed(
+        torch.empty(shape, dtype=torch.uint8, device=device),
+        torch.empty((batch, n), dtype=torch.float32, device=device),
+        torch.empty(VERDICTS, dtype=torch.uint8, device=device),
+    )
+    data, scales = with_aligned_rows(weights.data.flatten(0, 1)), weights.scales.flatten(0, 1)
+    _pack(data, scales, packed.packets.flatten(0, 1), packed.factors.view(-1), packed.verdicts, batch, dtype)
+    return packed
+
+
+@flyc.jit
+def _pack(
+    data: Any, scales: Any, packets: Any, factors: Any, verdicts: Any, batch: fx.Int32, dtype: fx.Constexpr[str]
+) -> None:
+    form = FORMATS[dtype]
+    launch_scan(data, scales, form, factors, verdicts)
+    slabs, lines, _ = packets.shape.unpack()
+    call = pack_kernel(in_batches(data, batch), in_batches(scales, batch), form, packets)
+    call.launch(grid=slabs * (lines // packet_lines(form)), block=WARPGROUP)
+
+
+def in_batches(matrix: Any, batch: Any) -> Any:
+    """A traced ``[batch * rows, columns]`` as ``[batch, rows, columns]``."""
+    (total, columns), (step, unit) = matrix.shape.unpack(), matrix.stride.unpack()
+    rows = total // batch
+    return fx.make_view(
+        fx.get_iter(matrix), fx.make_layout((batch, rows, columns), (fx.Int64(rows) * step, step, unit))
+    )

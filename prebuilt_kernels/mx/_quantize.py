@@ -1,0 +1,91 @@
+"""``quantize_mx``: each thread turns one block of floats into a scale and 32 codes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+import flydsl.compiler as flyc
+import flydsl.expr as fx
+
+from .._tensors import VECTOR_BYTES, check_device, check_tensor, with_aligned_rows
+from ._formats import BLOCK, FORMATS, NAN_SCALE, SCALE_BIAS, Format, format_named
+from ._tensor import MXTensor
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_ROUNDINGS = ("floor", "ceil", "nearest")
+_THREADS = 128
+
+
+def quantize_mx(x: torch.Tensor, dtype: str, *, rounding: str = "floor") -> MXTensor:
+    """Quantise ``[..., K]`` floats to ``"fp4"``, ``"fp6"`` or ``"fp8"``, in blocks of 32 along K.
+
+    Elements round to nearest even and saturate. A block that holds NaN or Inf gets the NaN scale.
+
+    Args:
+        rounding: picks each block's scale from its largest magnitude. ``"floor"`` is the OCP rule,
+            ``floor(log2(amax)) - emax``; ``"ceil"`` is the smallest scale that clips nothing; ``"nearest"`` is FlyDSL's.
+    """
+    form = format_named("dtype", dtype)
+    check_tensor("x", x, FLOATS)
+    check_device("x", x.device)
+    if rounding not in _ROUNDINGS:
+        raise ValueError(f"rounding must be 'floor', 'ceil' or 'nearest', got {rounding!r}")
+    if not x.ndim or x.shape[-1] % BLOCK:
+        raise ValueError(f"the last axis of x must be a multiple of {BLOCK}, got the shape {tuple(x.shape)}")
+    blocks = x.shape[-1] // BLOCK
+    data = torch.empty((*x.shape[:-1], blocks * form.block_bytes), dtype=torch.uint8, device=x.device)
+    scales = torch.empty((*x.shape[:-1], blocks), dtype=torch.uint8, device=x.device)
+    if x.numel():
+        _quantize(
+            with_aligned_rows(x.detach().reshape(-1, x.shape[-1])), data.view(-1), scales.view(-1), dtype, rounding
+        )
+    return MXTensor(data, scales, dtype)
+
+
+@flyc.jit
+def _quantize(
+    x: fx.Tensor, data: fx.Tensor, scales: fx.Tensor, dtype: fx.Constexpr[str], rounding: fx.Constexpr[str]
+) -> None:
+    grid = fx.ceildiv(fx.size(scales).unpack(), _THREADS)
+    quantize_kernel(x, data, scales, FORMATS[dtype], rounding).launch(grid=grid, block=_THREADS)
+
+
+@flyc.kernel
+def quantize_kernel(x: Any, data: Any, scales: Any, form: Format, rounding: str) -> None:
+    count = fx.size(scales).unpack()
+    index = fx.block_idx.x.to(count.dtype) * _THREADS + fx.thread_idx.x
+    if index >= count:
+        return
+    row, block = divmod(index, x.shape[1] // BLOCK)
+    source = fx.get_iter(x[row, None]) + block * BLOCK
+    values = source.aligned(VECTOR_BYTES).load(fx.T.vec(BLOCK, x.dtype))
+    values = values.to(fx.Float64 if x.dtype is fx.Float64 else fx.Float32)
+    amax = fx.max(*abs(values))
+    scale = fx.isfinite(amax).select(_scale(amax, form, rounding), NAN_SCALE)
+    inverse = (fx.Int64(1023 + SCALE_BIAS - scale) << 52).bitcast(fx.Float64).to(values.dtype)
+    scaled = (scale == NAN_SCALE).select(0.0, fx.clampf(values * inverse, -form.largest, form.largest))
+    target = fx.recast_iter(fx.Int32, fx.get_iter(data) + fx.Int64(index) * form.block_bytes)
+    target.aligned(VECTOR_BYTES).store(_pack(scaled.to(form.element), form))
+    scales[index] = scale
+
+
+def _scale(amax: Any, form: Format, rounding: str) -> Any:
+    """The scale byte of a finite block."""
+    if rounding == "nearest":
+        amax = fx.Float32(amax)
+        bits = (fx.max(amax, 1e-30) / form.largest if form.name == "fp8" else amax / 4.0).bitcast(fx.Int32)
+        return fx.min((bits <= 0x400000).select(0, bits + 0x400000 >> 23), NAN_SCALE - 1)
+    bits = fx.Float64(amax).bitcast(fx.Int64)
+    exponent = fx.Int32(bits >> 52) - 1023 - form.emax
+    if rounding == "ceil":
+        exponent += bits & 2**52 - 1 > int(math.ldexp(form.largest / 2**form.emax - 1, 52))
+    return fx.min(fx.max(exponent + SCALE_BIAS, 0), NAN_SCALE - 1)
+
+
+def _pack(elements: Any, form: Format) -> Any:
+    """A block's codes as one little-endian bit string, in 32-bit words."""
+    words = list(elements.bitcast(fx.Int32))
+    return fx.Vector.from_elements(words + [0] * (form.block_bytes // 4 - len(words)))

@@ -1,0 +1,90 @@
+""":class:`MXTensor`."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from .._tensors import check_device, check_tensor
+from ._formats import BLOCK, FORMATS, NAN_SCALE, SCALE_BIAS, format_named
+
+_PACKED = {"fp4": (torch.float4_e2m1fn_x2,), "fp6": (), "fp8": (torch.float8_e4m3fn,)}
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class MXTensor:
+    """Values of shape ``[..., K]``, quantised in blocks of 32 along K.
+
+    Attributes:
+        data: uint8. For ``"fp4"`` (E2M1) it is ``[..., K/2]``, with even k in the low nibble. For ``"fp8"`` (E4M3) it is
+            ``[..., K]``. For ``"fp6"`` (E2M3) it is ``[..., K]``: each block is a little-endian string of 24 bytes, then 8
+            zeros. The constructor also takes ``float4_e2m1fn_x2``, ``float8_e4m3fn``, and ``[..., K/32, bytes]`` blocks.
+        scales: uint8 or ``float8_e8m0fnu``, ``[..., K/32]``. Byte ``s`` means ``2 ** (s - 127)``, and 255 NaN.
+        dtype: ``"fp4"``, ``"fp6"`` or ``"fp8"``.
+    """
+
+    data: torch.Tensor
+    scales: torch.Tensor
+    dtype: str
+
+    def __post_init__(self) -> None:
+        block_bytes = format_named("dtype", self.dtype).block_bytes
+        check_tensor("data", self.data, (torch.uint8, *_PACKED[self.dtype]))
+        check_tensor("scales", self.scales, (torch.uint8, torch.float8_e8m0fnu))
+        check_device("scales", self.scales.device, "data", self.data.device)
+        data, scales = self.data.view(torch.uint8), self.scales.view(torch.uint8)
+        if scales.ndim and data.shape == (*scales.shape, block_bytes):
+            data = data.flatten(-2)
+        if not scales.ndim or data.shape != (*scales.shape[:-1], scales.shape[-1] * block_bytes):
+            raise ValueError(
+                f"data must have {block_bytes} bytes of {self.dtype} for each of the scales, along the last axis; "
+                f"got data of shape {tuple(self.data.shape)} and scales of shape {tuple(scales.shape)}"
+            )
+        vars(self).update(data=data, scales=scales)
+
+    @property
+    def shape(self) -> torch.Size:
+        """The shape of the values."""
+        return torch.Size((*self.scales.shape[:-1], self.scales.shape[-1] * BLOCK))
+
+    @property
+    def device(self) -> torch.device:
+        """Where the tensors are."""
+        return self.data.device
+
+    def to(self, device: Any) -> MXTensor:
+        """The same values on another device."""
+        device = torch.device(device)
+        return MXTensor(self.data.to(device), self.scales.to(device), self.dtype)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """The values as a float tensor, rounded once. This is plain torch, and the reference for the kernels."""
+        if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise TypeError(f"dtype must be a float type of torch's, got {dtype!r}")
+        wide = torch.float64 if dtype == torch.float64 else torch.float32
+        form, scales = FORMATS[self.dtype], self.scales.int()
+        codes = self._codes().int()
+        exponent, fraction = (codes & (1 << form.bits - 1) - 1) >> form.fraction_bits, codes % (1 << form.fraction_bits)
+        significand = fraction + ((exponent > 0).int() << form.fraction_bits)
+        values = (significand << exponent.clamp(min=1)).to(wide) * 2.0 ** -(form.bias + form.fraction_bits)
+        values = values.masked_fill(values > form.largest, torch.nan)
+        values = torch.where(codes >> form.bits - 1 > 0, -values, values)
+        powers = (
+            (scales.long() + (1023 - SCALE_BIAS) << 52).view(torch.float64).masked_fill(scales == NAN_SCALE, torch.nan)
+        )
+        return (values * powers.to(wide)[..., None]).flatten(-2).to(dtype)
+
+    def _codes(self) -> torch.Tensor:
+        """A byte for each value, as ``[..., K/32, 32]``."""
+        blocks = self.data.unflatten(-1, (self.scales.shape[-1], FORMATS[self.dtype].block_bytes))
+        if self.dtype == "fp4":
+            return torch.stack((blocks & 15, blocks >> 4), -1).flatten(-2)
+        if self.dtype == "fp6":
+            a, b, c = (blocks[..., i:24:3] for i in range(3))
+            return torch.stack((a, a >> 6 | b << 2, b >> 4 | c << 4, c >> 2), -1).flatten(-2) & 63
+        return blocks
+
+    def __repr__(self) -> str:
+        return f"MXTensor(shape={tuple(self.shape)}, dtype={self.dtype!r}, device='{self.device}')"

@@ -207,7 +207,7 @@ class _Search:
         for name in names.globals.union(everything):
             if name not in scope:
                 self._hold(scope, name, f"{name!r} not in {{0}}")
-            elif getattr(module, "__dict__", None) is scope:  # Python has a quick instruction for this
+            elif getattr(module, "__dict__", None) is scope and name.isidentifier():  # an attribute is quicker
                 self._bind(module, name, f"{{0}}.{name}", scope[name])
             else:
                 self._bind(scope, name, f"{{0}}[{name!r}]", scope[name])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 
 from ..ir.llvm import Val, Variable, bits_of, element_of, lanes_of, mangle, with_element
@@ -228,14 +229,17 @@ def _bitcast(e: _Emitter, op: Op, a: Val) -> Val:
         return a.bitcast(type)
     word = 8 if total % 32 else 32
     source, target = (bits if bits < 8 else word for bits in (source, target))
-    a, lanes = a.bitcast(f"<{total // source} x i{source}>"), []
-    for start in range(0, total, target):
-        lane = e.code.const("i32", 0)
-        for first in range(start - start % source, start + target, source):
-            piece = a[first // source].to("i32")
-            lane |= piece << first - start if first > start else piece >> start - first
-        lanes.append(lane.to(f"i{target}"))
-    return e.code.vector(lanes).bitcast(type)
+    a = a.bitcast(f"<{total // source} x i{source}>").to("i32")
+    # For each lane of the result, the lanes that overlap it, each with how far to its left it starts.
+    overlaps = [
+        [(first // source, first - start) for first in range(start - start % source, start + target, source)]
+        for start in range(0, total, target)
+    ]
+    packed = e.code.const(f"<{len(overlaps)} x i32>", 0)
+    for pieces in itertools.zip_longest(*overlaps, fillvalue=(total // source, 0)):  # the filler is a lane of zeros
+        left, right = (e.code.vector([e.code.const("i32", max(0, way * by)) for _, by in pieces]) for way in (1, -1))
+        packed |= a.shuffle([lane for lane, _ in pieces], e.code.const(a.type, 0)) << left >> right
+    return packed.to(f"i{target}").bitcast(type)
 
 
 @_rule("vector.broadcast", "vector.splat")

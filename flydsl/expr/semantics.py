@@ -158,6 +158,8 @@ def _shift(name: str, a: Any, count: Any, known: int | None) -> Any:
     op = "arith.shli" if name == "lshift" else "arith.shrsi" if dtype.signed else "arith.shrui"
     if known is not None and known < dtype.width:
         return apply(op, a, count)
+    if dtype.width == 128 and a._lanes:  # LLVM takes what follows for one of x86's vector shifts, and aborts
+        return a.from_elements(_shift(name, *lane, known) for lane in zip(a, count, strict=True)).reshape(a.shape)
     inside = apply("arith.cmpi", *unify((count, dtype.width), dtype), dtype=n.Boolean, predicate=_PREDICATES["lt"][1])
     if op == "arith.shrsi":
         return apply(op, a, inside.select(count, dtype(dtype.width - 1)))

@@ -1,5 +1,6 @@
 """The operators on every type: folded, on run-time scalars and on vectors, against Python and NumPy."""
 
+import itertools
 import math
 import operator
 
@@ -55,8 +56,7 @@ def integer_power(a, b, dtype):
     return pow(a, b, 1 << dtype.width) if b >= 0 else a ** (b % 2) if abs(a) == 1 else 0
 
 
-@pytest.mark.parametrize("lanes", [None, 3])
-@pytest.mark.parametrize("dtype", INTEGERS, ids=name_of)
+@pytest.mark.parametrize(("dtype", "lanes"), [*itertools.product(INTEGERS, [None, 3]), (fx.Int128, 1)], ids=name_of)
 def test_integer_operators_are_pythons(device, dtype, lanes):
     def nonzero(b):
         return (b == 0).select(dtype(1), b)

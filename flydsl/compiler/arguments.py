@@ -23,6 +23,7 @@ from ..expr import convert
 from ..expr import numeric as n
 from ..expr.annotations import Constexpr, Stream
 from ..expr.pointer import Pointer, PointerType
+from ..expr.struct import Struct
 from ..expr.tensor import Tensor
 from ..ir.builder import Function
 from ..ir.source import is_internal
@@ -117,6 +118,14 @@ class _AdaptedSpec(_GroupSpec):
 
     def trace(self, function: Function) -> Any:
         return self.type.__construct_from_ir_values__([part.trace(function) for part in self.parts])
+
+
+class _StructSpec(_GroupSpec):
+    """``type`` holds the struct's Constexpr fields, and ``keys`` names the others."""
+
+    def trace(self, function: Function) -> Any:
+        fields = {name: part.trace(function) for name, part in zip(self.keys, self.parts, strict=True)}
+        return self.type(**fields, **self.type._constants)
 
 
 class _Owning(int):
@@ -227,6 +236,9 @@ def describe(value: Any, kind: Any) -> Described:
         return StaticSpec(static_key(value), value), (), None
     if adapter := adapter_for(value):
         return _describe_adapted(adapter[0](value), adapter[1])
+    if isinstance(value, Struct):
+        parts = [describe(part, None) for part in vars(value).values()]
+        return _describe_group(_StructSpec, type(value), tuple(vars(value)), parts)
     if isinstance(value, TensorArgument | PointerArgument):
         return value._describe()
     if kind is Stream or isinstance(value, Stream) or hasattr(value, "cuda_stream"):

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..expr.numeric import Numeric
+from ..expr.struct import Struct
 from ..layout.value import Value as LayoutValue
 
 _FILENAME = f"{__file__}:generated"  # inside the package, so that diagnostics hide these frames too
@@ -82,6 +83,8 @@ def static_key(value: Any) -> Any:
         return type(value), value
     if isinstance(value, tuple):
         return type(value), *map(static_key, value)
+    if isinstance(value, Struct):
+        return type(value), *map(static_key, vars(value).values())
     if isinstance(value, float):
         return type(value), value.hex()
     if isinstance(value, np.number | np.bool_):

@@ -230,6 +230,50 @@ def test_structs_enter_kernels_and_go_through_control_flow(device):
     assert out.tolist() == [13, 3.5]
 
 
+def test_structs_are_arguments_of_jit_functions(device, capsys):
+    @fx.struct
+    class Both:
+        cfg: Cfg
+        pair: Pair
+
+    @flyc.kernel
+    def kernel(both, fixed, out):
+        out[0] = both.cfg.n * both.cfg.scale + both.pair.count * both.pair.total + fixed.count
+
+    @flyc.jit
+    def host(both: Both, fixed: fx.Constexpr, out):
+        print(both.cfg.n, int(fixed.count))
+        kernel(both, fixed, out).launch()
+
+    out = torch.full((1,), torch.nan, device=device)
+    for n, scale, count, fixed in ((4, 0.5, 3, 100), (4, 2, -1, 100), (5, 2, -1, 100), (4, 1, 1, 200), (4, 1, 1, 100)):
+        host(Both(Cfg(n, scale), Pair(count, 0.25)), Pair(fixed, 0), out)
+        assert out.item() == n * scale + count * 0.25 + fixed
+    assert capsys.readouterr().out.splitlines() == ["4 100", "5 100", "4 200"]
+
+
+def test_a_method_that_reads_a_changed_variable_is_traced_again():
+    @fx.struct
+    class Scaled:
+        x: fx.Int32
+
+        def value(self):
+            return self.x * factor
+
+    @flyc.kernel
+    def kernel(scaled, out):
+        out[0] = scaled.value() + offset.count
+
+    @flyc.jit
+    def host(scaled, out):
+        kernel(scaled, out).launch()
+
+    out = torch.zeros(1)
+    for factor, offset in ((2, Pair(0, 0)), (3, Pair(0, 0)), (3, Pair(1, 0))):
+        host(Scaled(10), out)
+        assert out.item() == 10 * factor + int(offset.count)
+
+
 def test_mistakes_in_kernels():
     def twice():
         fx.SharedAllocator(), fx.SharedAllocator()

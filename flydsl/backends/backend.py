@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,6 +11,7 @@ from ..environment import Options
 from ..ir.target import GPUTarget
 
 Dump = Callable[[str, str], None]  # receives a stage's file name and its text
+OnLoad = Iterable[Callable[[Any], object]]  # each receives the handle of the module that holds the kernels
 Span = tuple[int, int]  # the addresses [start, end) that an argument covers
 
 
@@ -43,7 +44,7 @@ class Backend(Protocol):
     def compile(self, module: Any, target: GPUTarget, options: Options, dump: Dump | None) -> Binary:
         """Compile a verified MLIR module. This needs no device."""
 
-    def load(self, binary: Binary, target: GPUTarget, device: int) -> Program:
+    def load(self, binary: Binary, target: GPUTarget, device: int, on_load: OnLoad = ()) -> Program:
         """Make a binary callable."""
 
 

@@ -10,7 +10,7 @@ from ..ir.llvm import Val, Variable, bits_of, element_of, lanes_of, mangle, with
 from ..ir.reader import Block, Op, type_of
 from ..isa.instruction import REGISTRY, Results
 from .constants import constant_text
-from .lowering import Lowering, llvm_type
+from .lowering import Lowering, entry_symbol, llvm_type
 
 Rule = Callable[..., Results]  # (emitter, op, *operands)
 _RULES: dict[str, Rule] = {}
@@ -337,6 +337,13 @@ def _require(e: _Emitter, op: Op, condition: Val, *details: Val) -> None:
 @_rule("fly.print")
 def _print(e: _Emitter, op: Op, *values: Val) -> None:
     e.code.print(op.get("texts"), op.get("conversions"), values)
+
+
+@_rule("fly.call")
+def _call(e: _Emitter, op: Op, *arguments: Val) -> Val | None:
+    signature, effects = op.get("signature"), "willreturn memory(read)" if op.get("pure") else "convergent"
+    result = e.code.call(llvm_type(signature[0]), entry_symbol(op.get("symbol"), signature), *arguments, tail=effects)
+    return result if op.results else None
 
 
 def _assign(variables: Sequence[Variable], values: Sequence[Val]) -> None:

@@ -27,6 +27,11 @@ def llvm_type(type: str) -> str:
     return element if lanes is None else f"<{lanes} x {element}>"
 
 
+def entry_symbol(symbol: str, signature: Sequence[str]) -> str:
+    """The function through which kernels call an extern one, whose own name may be any text."""
+    return "$".join(["flydsl$extern", symbol.encode().hex(), *signature])
+
+
 class Lowering(Code):
     """A function being emitted. The defaults suit code that runs on the host."""
 

@@ -91,11 +91,13 @@ def assembly(module: Any, machine: Any) -> str:
         return machine.emit_assembly(module)
 
 
-def native_object(text: str, level: int = 2, cpu: tuple[str, str] | None = None) -> bytes:
+def native_object(
+    text: str, level: int = 2, cpu: tuple[str, str] | None = None, libraries: Sequence[bytes] = ()
+) -> bytes:
     """Compile LLVM IR for this machine."""
     machine = target_machine(llvm.get_process_triple(), *cpu or host_cpu(), level, reloc="pic", codemodel="small")
     with _lock:
-        return machine.emit_object(optimize(text + _ROUND_TO_BF16 * ("bfloat" in text), machine, level))
+        return machine.emit_object(optimize(text + _ROUND_TO_BF16 * ("bfloat" in text), machine, level, libraries))
 
 
 def cached_object(name: str, write: Callable[[], str]) -> bytes:
@@ -126,3 +128,20 @@ def load_object(image: bytes, exports: Sequence[str], imports: Mapping[str, int]
             return library.link(_jit(), f"flydsl{next(_library_numbers)}")
         except RuntimeError as error:
             raise CompileError(f"the compiled code cannot be linked: {error}") from None
+
+
+class Symbols:
+    """``symbols[name]`` is the address of any global of a loaded object file, exported or not."""
+
+    def __init__(self, library: Any) -> None:
+        self._library = library
+        self._found: dict[str, Any] = {}  # releasing the result of a look-up would unload the library
+
+    def __getitem__(self, name: str) -> int:
+        with _lock:
+            try:
+                if name not in self._found:
+                    self._found[name] = _jit().lookup(self._library.name, name)
+            except RuntimeError:
+                raise KeyError(name) from None
+            return self._found[name][name]

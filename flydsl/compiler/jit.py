@@ -97,15 +97,15 @@ class JitFunction(Decorated):
                     return code
             hints = checked_hints(copy.deepcopy(self.compile_hints))
             roots = [self._source.function, *static_values(specs)]
-            module, guards = watch(lambda: self._trace(call, hints), roots, call.instance)
-            program = load_module(module, call.target, call.device, options, self.__name__)
+            trace, guards = watch(lambda: self._trace(call, hints), roots, call.instance)
+            program = load_module(trace, call.device, options, self.__name__)
             if program is None:
                 return None
             code = Specialization(call, program, guards, hints)
             _remember(self._specializations, key, code, _MAX_VARIANTS)
             return code
 
-    def _trace(self, call: Call, hints: dict[str, Any]) -> Any:
+    def _trace(self, call: Call, hints: dict[str, Any]) -> builder.Trace:
         trace = builder.Trace(call.target, hints)
         with trace.function(self.__name__, False, self._source.site) as host:
             with trace.at(self._source.site):
@@ -115,7 +115,7 @@ class JitFunction(Decorated):
                 warn_of_mismatch(self._source.function, argument.name, value)
             self._inline(values)
             check_launched(host)
-        return trace.module
+        return trace
 
 
 def _remember(table: dict[Any, tuple[Any, ...]], key: Any, item: Any, limit: int) -> None:

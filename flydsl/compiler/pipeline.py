@@ -15,14 +15,15 @@ from ..backends.backend import Dump, Program
 from ..environment import Options
 from ..expr.fast_math import parse_flags
 from ..ir.bindings import mlir, module_text, version
+from ..ir.builder import Trace
 from ..ir.reader import functions
 from ..ir.target import GPUTarget
 from ..runtime.device import CPU
 
 _HINTS = ("fastmath", "fast_fp_math", "unsafe_fp_math", "waves_per_eu", "maxnreg", "llvm_options")
 
-# By key and device. Code stays loaded for good, since a CUDA graph may hold its kernels.
-_programs: dict[tuple[str, int], Program] = {}
+# By key, device and initialisers. Code stays loaded for good, since a CUDA graph may hold its kernels.
+_programs: dict[tuple[Any, ...], Program] = {}
 
 
 def checked_hints(hints: Any) -> dict[str, Any]:
@@ -39,15 +40,17 @@ def checked_hints(hints: Any) -> dict[str, Any]:
     return dict(hints)
 
 
-def load_module(module: Any, target: GPUTarget, device: int, options: Options, name: str) -> Program | None:
+def load_module(trace: Trace, device: int, options: Options, name: str) -> Program | None:
     """The code of a traced module, or ``None`` if it is for a GPU and ``device`` is the CPU that stands in for it."""
+    module, target = trace.module, trace.target
     backend, text, started = backend_for(target), module_text(module), time.perf_counter()
     run_only, elsewhere = environment.flag("FLYDSL_RUNTIME_RUN_ONLY"), device == CPU and target.backend != "cpu"
     if run_only and options.dump_folder:
         raise ValueError("FLYDSL_DUMP_IR needs to compile, which FLYDSL_RUNTIME_RUN_ONLY forbids")
     key = disk_cache.key_of(text, target, options.opt_level, options.debug_info, version(), *backend.fingerprint(text))
-    if (key, device) in _programs and not (options.dump_folder or environment.compile_only()):
-        return _programs[key, device]
+    loaded = key, device, *trace.on_load
+    if loaded in _programs and not (options.dump_folder or environment.compile_only()):
+        return _programs[loaded]
     if parts := None if options.dump_folder else disk_cache.read(key):
         binary = Binary(parts[0], parts[1], tuple(kernel.decode() for kernel in parts[2:]))
     elif run_only:
@@ -62,9 +65,9 @@ def load_module(module: Any, target: GPUTarget, device: int, options: Options, n
             raise OSError(f"the code of {name} cannot be written to {environment.cache_folder()}, and would be lost")
     how = "read from the disk cache" if parts else "compiled"
     environment.logger().info("%s for %s: %s in %.3f s", name, target.arch, how, time.perf_counter() - started)
-    if not elsewhere and (key, device) not in _programs:
-        _programs.setdefault((key, device), backend.load(binary, target, device))
-    return _programs.get((key, device))
+    if not elsewhere and loaded not in _programs:
+        _programs.setdefault(loaded, backend.load(binary, target, device, trace.on_load))
+    return _programs.get(loaded)
 
 
 def compile_module(module: Any, target: GPUTarget, options: Options) -> Binary:

@@ -179,6 +179,7 @@ class Trace:
         self.module = self.mlir.ir.Module.create(self.mlir.location("<module>", 0))
         self.functions: list[Function] = []
         self.holders: list[Any] = []
+        self.on_load: dict[Callable[[Any], object], None] = {}  # each is to be given the loaded module's handle
         self._names: set[str] = set()
         self._pinned: Site | None = None
 

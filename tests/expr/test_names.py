@@ -84,6 +84,16 @@ def test_extensions(home):
         assert getattr(module, name) is getattr(module.universal, name)
 
 
+def test_other_modules():
+    for module, names in {
+        "flydsl": "__version__",
+        "flydsl.expr.extern": "ffi ExternFunction",
+        "flydsl.compiler.extern_link": "link_extern",
+        "flydsl.runtime.device": "get_rocm_arch is_rdna_arch",
+    }.items():
+        assert set(names.split()) <= set(importlib.import_module(module).__all__)
+
+
 def test_names_that_mean_two_things():
     assert len(fx.__all__) == len(set(fx.__all__))
     assert fx.select(fx.make_shape(2, 3, 4), [2, 0]).unpack() == (4, 2)

@@ -6,8 +6,8 @@ from typing import Any
 from ...environment import Options
 from ...ir.llvm import Module
 from ...ir.target import GPUTarget
-from .. import toolchain
-from ..backend import Binary, Dump, Program
+from .. import bitcode, toolchain
+from ..backend import Binary, Dump, OnLoad, Program
 from ..cuda.ptx import generate_ptx
 from ..host import compile_host, split
 from .launch import CpuProgram
@@ -27,8 +27,9 @@ def compile(module: Any, target: GPUTarget, options: Options, dump: Dump | None)
     if dump:
         dump("cpu.ll", str(code))
         generate_ptx(kernels, target, dump)  # so that the imitated GPU's code can be read with no GPU
-    return Binary(image, toolchain.native_object(str(code), level=min(options.opt_level, 1)), symbols)
+    libraries = bitcode.linked(kernels, (toolchain.VERSIONS[2], *toolchain.host_cpu()))
+    return Binary(image, toolchain.native_object(str(code), min(options.opt_level, 1), libraries=libraries), symbols)
 
 
-def load(binary: Binary, target: GPUTarget, device: int) -> Program:
-    return CpuProgram(binary)
+def load(binary: Binary, target: GPUTarget, device: int, on_load: OnLoad = ()) -> Program:
+    return CpuProgram(binary, on_load)

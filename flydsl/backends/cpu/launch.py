@@ -16,7 +16,7 @@ from ...errors import KernelError, LaunchError
 from ...ir.target import SHARED_ALIGNMENT
 from ...isa.tma import TensorMap
 from .. import host, toolchain
-from ..backend import Binary, Span
+from ..backend import Binary, OnLoad, Span
 from . import scheduler
 from .state import THREAD_QUEUE_BYTES, TRANSFER_QUEUE_BYTES, Block, Group, Launch, Thread
 
@@ -24,13 +24,16 @@ _call = threading.local()  # the spans of the call in progress, and the exceptio
 
 
 class CpuProgram(host.HostProgram):
-    def __init__(self, binary: Binary) -> None:
+    def __init__(self, binary: Binary, on_load: OnLoad) -> None:
         self._code = (
             toolchain.load_object(binary.device, binary.kernels, scheduler.library()[1]) if binary.kernels else {}
         )
         driver = host.Driver(launch=ctypes.cast(_launch, c_void_p), encode=ctypes.cast(_encode, c_void_p))
         super().__init__(binary.host, driver, [self._code[name] for name in binary.kernels], str)
         self.enter = None  # a call needs its spans
+        self._symbols = toolchain.Symbols(self._code)
+        for initialize in on_load:
+            initialize(self._symbols)
 
     def __call__(self, arguments: bytes, spans: Sequence[Span] | None = None) -> None:
         _call.spans, _call.error = spans, None

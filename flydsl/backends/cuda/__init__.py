@@ -6,7 +6,7 @@ from typing import Any
 from ...environment import Options
 from ...ir.target import GPUTarget
 from .. import toolchain
-from ..backend import Binary, Dump, Program
+from ..backend import Binary, Dump, OnLoad, Program
 from ..host import compile_host, split
 from . import maths
 from .ptx import generate_ptx
@@ -15,7 +15,7 @@ __all__ = ["compile", "fingerprint", "load"]
 
 
 def fingerprint(text: str) -> Sequence[object]:
-    libdevice = maths.libdevice() if "math." in text or "arith.remf" in text else None
+    libdevice = maths.libdevice() if any(mark in text for mark in ("math.", "arith.remf", "fly.call")) else None
     return toolchain.VERSIONS, toolchain.portable_cpu(), libdevice.read_bytes() if libdevice else b""
 
 
@@ -26,7 +26,7 @@ def compile(module: Any, target: GPUTarget, options: Options, dump: Dump | None)
     return Binary(image, ptx.encode(), tuple(kernel.get("sym_name") for kernel in kernels))
 
 
-def load(binary: Binary, target: GPUTarget, device: int) -> Program:
+def load(binary: Binary, target: GPUTarget, device: int, on_load: OnLoad = ()) -> Program:
     from .driver import load_program
 
-    return load_program(binary, device)
+    return load_program(binary, device, on_load)

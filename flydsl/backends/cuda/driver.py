@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...errors import CompileError, LaunchError
-from ..backend import Binary, Program
+from ..backend import Binary, OnLoad, Program
 from ..host import Driver, HostProgram
 
 _ENTRY_POINTS = {
@@ -104,7 +104,7 @@ def _on(device: int) -> Iterator[None]:
         yield
 
 
-def load_program(binary: Binary, device: int) -> Program:
+def load_program(binary: Binary, device: int, on_load: OnLoad) -> Program:
     cuda, kernels = _cuda(), []
     sizes = cuda.CUfunction_attribute
     with _on(device):
@@ -119,5 +119,7 @@ def load_program(binary: Binary, device: int) -> Program:
             most = attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN") - static
             _call("cuFuncSetAttribute", kernel, sizes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most)
             kernels.append(int(kernel))
+        for initialize in on_load:
+            initialize(int(module))
     entries = {field: ctypes.cast(getattr(_library(), name), ctypes.c_void_p) for field, name in _ENTRY_POINTS.items()}
     return HostProgram(binary.host, Driver(context=int(_context(device)), **entries), kernels, _explain)

@@ -7,7 +7,7 @@ from ...ir.llvm import Module, Val, bits_of, element_of, lanes_of
 from ...ir.reader import Op
 from ...ir.target import SHARED_ALIGNMENT, GPUTarget
 from ...isa.instruction import Instruction, Ptx, Results
-from .. import toolchain
+from .. import bitcode, toolchain
 from ..backend import Dump
 from ..emitter import emit_function, parameter_types
 from ..lowering import Lowering, llvm_type
@@ -26,8 +26,10 @@ def generate_ptx(kernels: Sequence[Op], target: GPUTarget, dump: Dump | None) ->
             emit_function(kernel, code, code.arguments)
     # PTX for sm_90 runs on every later GPU, and no instruction here is newer.
     arch = target.arch if target.sm <= 90 else "sm_90"
-    machine = toolchain.target_machine("nvptx64-nvidia-cuda", arch, "+ptx84", 3)
-    optimized = toolchain.optimize(str(module), machine, 3, maths.libraries(module))
+    processor = "nvptx64-nvidia-cuda", arch, "+ptx84"
+    machine = toolchain.target_machine(*processor, 3)
+    libraries = [*bitcode.linked(kernels, processor, maths.libdevice), *maths.libraries(module)]
+    optimized = toolchain.optimize(str(module), machine, 3, libraries)
     if dump:
         dump("device.ll", str(module))
         dump("device_optimized.ll", str(optimized))

@@ -32,6 +32,7 @@ _TRUSTED = {"flydsl", "torch", "numpy", "ml_dtypes", "pytest", "_pytest"}
 _REFLECTION = {"getattr", "hasattr", "vars", "__dict__", "__getattribute__", "attrgetter", "asdict", "astuple"}
 _STANDARD_LIBRARY = inspect.__file__.rpartition("inspect.py")[0]
 _MISSING = object()
+_FIELDS = (types.MemberDescriptorType, type(collections.namedtuple("_", "x").x))  # type: ignore[attr-defined]
 _WRAPPERS = {
     types.MethodType: ("__func__", "__self__"),
     types.BuiltinMethodType: ("__self__",),
@@ -132,25 +133,29 @@ class _Search:
         """Guard that ``path``, a format for the names of ``owner`` and ``keys``, still leads to ``value``."""
         if (id(owner), name) in self.guards:
             return
-        is_instance, by_value = owner is self._instance, _is_static(value)
+        held, by_value = None if owner is self._instance else owner, _is_static(value)
 
         def guard(source: Source) -> str:
-            expression = path.format("self" if is_instance else source(owner), *map(source, keys))
+            expression = path.format("self" if held is None else source(held), *map(source, keys))
             return source.equals(expression, value) if by_value else f"{expression} is {source(value)}"
 
         self.guards[id(owner), name] = guard, value
         self._queue.append(value)
 
     def _hold(self, owner: Any, name: Any, condition: str, *values: Any) -> None:
-        is_instance = owner is self._instance
+        held = None if owner is self._instance else owner
 
         def guard(source: Source) -> str:
-            return condition.format("self" if is_instance else source(owner), *map(source, values))
+            return condition.format("self" if held is None else source(held), *map(source, values))
 
         self.guards.setdefault((id(owner), name), (guard, _MISSING))
 
     def _visit(self, value: Any) -> None:
         kind, torch = type(value), sys.modules.get("torch")
+        if (
+            value is self._instance and id(value) in self._seen
+        ):  # reached by another way too, which is then only its own
+            self._hold(value, "is", "{0} is {1}", value)
         if value is None or kind in (int, bool, float, str, bytes) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
@@ -225,11 +230,13 @@ class _Search:
             self._hold(owner, "[]", "{0}.__dict__.keys() == {1}", {*own})
         for name, found in _attributes(owner).items():
             # Operators are called without being named.
-            if name not in self._attributes and not (_is_written_by_hand(found) if name[:2] == "__" else reflective):
+            if name not in self._attributes and not (_is_own_method(found) if name[:2] == "__" else reflective):
                 continue
             if is_class:
                 if isinstance(found, classmethod):
                     self._bind(owner, name, f"{{0}}.{name}.__func__", found.__func__)
+                elif isinstance(found, _FIELDS):
+                    continue
                 elif (value := getattr(owner, name, _MISSING)) is getattr(owner, name, None):
                     self._bind(owner, name, f"{{0}}.{name}", value)
                 self._queue.append(found)
@@ -257,13 +264,14 @@ def _attributes(owner: Any) -> Mapping[str, Any]:
     return {k: v for k, v in found.items() if isinstance(k, str) and k.isidentifier() and not keyword.iskeyword(k)}
 
 
-def _is_written_by_hand(method: Any) -> bool:
+def _is_own_method(method: Any) -> bool:
     """As opposed to the methods that ``dataclass`` and ``NamedTuple`` generate."""
-    return (
-        isinstance(method, types.FunctionType)
-        and not _is_trusted(method.__globals__.get("__name__"))
-        and method.__code__.co_filename != "<string>"
-    )
+    function = inspect.unwrap(method) if callable(method) else getattr(method, "__func__", None)
+    if not isinstance(function, types.FunctionType):
+        return False
+    module = str(function.__globals__.get("__name__"))
+    generated = module.startswith("namedtuple_") or function.__code__.co_qualname.startswith("__create_fn__")
+    return not (generated or _is_trusted(module))
 
 
 class Guards:

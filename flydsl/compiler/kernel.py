@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,8 @@ from ..layout import IntTuple
 from .decorated import Decorated
 
 MAX_PARAMETER_BYTES = 32764
+_MAX_NAME = 200  # it also names a folder
+_RESERVED = {"WARP_SZ", "function_name", "inlined_at", "shared_memory", "vprintf"}
 _LAUNCH_BOUNDS = {"nvvm.minctasm": "fly.min_blocks", "nvvm.maxnreg": "fly.max_registers"}
 
 
@@ -36,7 +39,9 @@ class KernelFunction(Decorated):
             isinstance(size, tuple) and len(size) == 3 and all(type(x) is int and x > 0 for x in size)
         ):
             raise ValueError(f"known_block_size is three positive ints, got {known_block_size!r}")
-        self._name, self._known_block_size = name or self.__name__, size
+        if not isinstance(name, str | None):
+            raise TypeError(f"a kernel's name is a string, got {name!r}")
+        self._name, self._known_block_size = _symbol(name or self.__name__), size
 
     def __call__(self, *args: Any, unit_attrs: Any = None, value_attrs: Any = None, **kwargs: Any) -> KernelCall:
         if not builder.tracing() or builder.current().is_kernel:
@@ -144,6 +149,12 @@ class KernelCall:
             if decorated._source.rewritten()(*bound.args, **bound.kwargs) is not None:
                 raise TypeError(f"the kernel {decorated.__name__} cannot return a value: store it to a tensor")
         return kernel, arguments
+
+
+def _symbol(name: str) -> str:
+    """The name that profilers show: as given, unless PTX would refuse it or has another use for it."""
+    symbol = re.sub(r"\W", "_", name, flags=re.ASCII)[:_MAX_NAME]
+    return symbol if re.match("_?[A-Za-z]", symbol) and symbol not in _RESERVED else f"kernel_{symbol}"
 
 
 def _parameter_bytes(value: Value) -> int:

@@ -1,0 +1,10 @@
+"""Runs the benchmark that the first argument names. Each is a module with a ``main(argv)``."""
+
+import importlib
+import sys
+
+NAMES = ("gemm", "host")
+
+if len(sys.argv) < 2 or sys.argv[1] not in NAMES:
+    sys.exit(f"usage: python -m benchmarks {{{','.join(NAMES)}}} [options]")
+sys.exit(importlib.import_module(f"{__package__}.{sys.argv[1]}").main(sys.argv[2:]))

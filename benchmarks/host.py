@@ -1,0 +1,179 @@
+"""What the host pays: for a warm call, for a first call, and for compiling as kernels grow. Beside Triton, if present.
+
+First calls are timed in fresh processes. Imports and the start of CUDA are left out, for both alike.
+"""
+
+import argparse
+import importlib.util
+import itertools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+
+import flydsl.compiler as flyc
+import flydsl.expr as fx
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+WITH_TRITON = DEVICE == "cuda" and importlib.util.find_spec("triton") is not None
+SIZE, BLOCK = 1024, 256
+UNROLLING = 100
+
+
+@flyc.kernel
+def add_kernel(a, b, c):
+    i = fx.block_idx.x * BLOCK + fx.thread_idx.x
+    if i < fx.size(c).unpack():
+        c[i] = a[i] + b[i]
+
+
+@flyc.jit
+def add(a, b, c):
+    add_kernel(a, b, c).launch(grid=fx.ceil_div(fx.size(c), BLOCK), block=BLOCK)
+
+
+def vectors() -> list[torch.Tensor]:
+    return [torch.rand(SIZE).to(DEVICE) for _ in range(3)]
+
+
+def our_add() -> Callable[[], Any]:
+    a, b, c = vectors()
+    return lambda: add(a, b, c)
+
+
+def triton_add() -> Callable[[], Any]:
+    from .triton_add import add_kernel as kernel
+
+    (a, b, c), grid = vectors(), (SIZE // BLOCK,)
+    return lambda: kernel[grid](a, b, c, SIZE, BLOCK)
+
+
+# What is timed in a fresh process, by name. Each function imports and allocates, and returns the call to time.
+# A prebuilt kernel joins the table by an entry here.
+FIRST_CALLS: dict[str, Callable[[], Callable[[], Any]]] = {"vector add": our_add}
+TRITON_FIRST_CALLS = {"vector add": triton_add}
+
+
+class Row(NamedTuple):
+    what: str
+    unit: str
+    ours: float
+    triton: float | None = None
+
+
+def synchronize() -> None:
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+
+
+def warm_calls() -> Iterator[Row]:
+    """Medians over short bursts, taken in turn. A burst never fills the GPU's queue, so it times the host alone."""
+    a, b, c = vectors()
+    compiled = flyc.compile(add, a, b, c)
+    if not torch.equal(c, a + b):
+        raise RuntimeError("the kernel that is being timed gives a wrong result")
+    calls = [our_add(), lambda: compiled(a, b, c), *([triton_add()] if WITH_TRITON else [])]
+    bursts, count = (100, 200) if DEVICE == "cuda" else (10, 10)
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(bursts):
+        for call, found in zip(calls, times, strict=True):
+            call()
+            synchronize()
+            found.append(timeit.timeit(call, number=count) / count * 1e6)
+    plain, quick, *triton = map(statistics.median, times)
+    yield Row("warm call, three tensors", "µs", plain, *triton)
+    yield Row("warm call after flyc.compile", "µs", quick, *triton)
+
+
+def time_first_call(prepare: Callable[[], Callable[[], Any]]) -> None:
+    """A child process: it gets ready, waits for its turn, and prints the time."""
+    call = prepare()
+    torch.ones(1).to(DEVICE)
+    synchronize()
+    print("ready", flush=True)
+    input()
+    started = time.perf_counter()
+    call()
+    synchronize()
+    print(time.perf_counter() - started, flush=True)
+
+
+def first_calls(folder: Path) -> Iterator[Row]:
+    """The children import side by side, which is most of their time, and are then timed one after another."""
+
+    def start(name: str, peer: bool) -> subprocess.Popen[str]:
+        caches = ("FLYDSL_RUNTIME_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
+        variables = os.environ | {cache: str(folder / f"{name} {peer} {cache}") for cache in caches}
+        command = [sys.executable, "-m", __package__, "host", "--first-call", name, *["--triton"] * peer]
+        pipe, root = subprocess.PIPE, Path(__file__).parent.parent
+        return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=variables, cwd=root)
+
+    def seconds(child: subprocess.Popen[str]) -> float:
+        output, _ = child.communicate("\n")
+        if child.returncode:
+            raise subprocess.CalledProcessError(child.returncode, child.args)
+        return float(output.split()[-1])
+
+    states = ("empty caches", "from the disk cache")
+    peers = {name: (False, True)[: 1 + (WITH_TRITON and name in TRITON_FIRST_CALLS)] for name in FIRST_CALLS}
+    children = {(name, state): [start(name, peer) for peer in peers[name]] for name in peers for state in states}
+    for child in itertools.chain(*children.values()):
+        child.stdout.readline()
+    for (name, state), group in children.items():
+        yield Row(f"first call of {name}, {state}", "s", *map(seconds, group))
+
+
+@flyc.kernel
+def unrolled_kernel(x, steps: fx.Constexpr):
+    total = fx.Float32(0)
+    for i in fx.range_constexpr(steps):
+        total = total * x[fx.thread_idx.x + i] + 1.0
+        x[fx.thread_idx.x + 2 * i] = total
+
+
+@flyc.jit
+def unrolled(x, steps: fx.Constexpr):
+    unrolled_kernel(x, steps).launch(block=32)
+
+
+def compile_times() -> Iterator[Row]:
+    """From Python to PTX, and to the CPU's code. The best of three, which differ so that each is compiled."""
+
+    def seconds(arch: str | None, steps: int) -> float:
+        with flyc.compile_only(arch):
+            return min(timeit.timeit(lambda n=steps + i: unrolled(torch.zeros(1), n), number=1) for i in range(3))
+
+    for arch in ("sm_90a", None):
+        short, long = seconds(arch, UNROLLING), seconds(arch, 10 * UNROLLING)
+        yield Row(f"compile {UNROLLING} unrolled steps for {arch or 'the CPU'}", "s", short)
+        yield Row(f"compile {10 * UNROLLING} unrolled steps for {arch or 'the CPU'}", "s", long)
+        yield Row("the ratio of those two", "x", long / short)
+
+
+def show(row: Row) -> None:
+    peer = f"{row.triton:.3g} {row.unit} | {row.triton / row.ours:.2f}" if row.triton else " | "
+    print(f"| {row.what} | {row.ours:.3g} {row.unit} | {peer} |", flush=True)
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks host", description=__doc__)
+    parser.add_argument("--first-call", choices=FIRST_CALLS, help=argparse.SUPPRESS)
+    parser.add_argument("--triton", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args(argv)
+    if options.first_call:
+        return time_first_call((TRITON_FIRST_CALLS if options.triton else FIRST_CALLS)[options.first_call])
+    print(torch.cuda.get_device_name() if DEVICE == "cuda" else "No GPU: a call includes running on the CPU back end.")
+    print("\n| | flydsl | Triton | Triton / flydsl |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, FLYDSL_RUNTIME_CACHE_DIR=folder):
+        for rows in (warm_calls(), first_calls(Path(folder)), compile_times()):
+            for row in rows:
+                show(row)

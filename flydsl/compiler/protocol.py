@@ -1,0 +1,96 @@
+"""The protocols through which a program's own types join the language, and a free function for each method."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+from ..expr.pointer import Pointer, PointerType
+from ..expr.storable import dsl_align_of, dsl_size_of, peek_from_ptr, poke_into_ptr
+from ..expr.structure import leaves_of, map_leaves
+from ..ir import builder
+from ..ir.source import user_site
+from .arguments import describe
+from .compiled import get_backend
+
+__all__ = [
+    "DslType", "JitArgument", "Storable", "c_abi_spec", "cache_signature", "construct_from_ir_values", "dsl_align_of",
+    "dsl_size_of", "extract_to_ir_values", "get_ir_types", "peek_from_ptr", "poke_into_ptr",
+]  # fmt: skip
+
+
+@runtime_checkable
+class DslType(Protocol):
+    """An object that holds traced values, and so can be passed to a kernel or carried through a loop."""
+
+    def __extract_to_ir_values__(self) -> Sequence[Any]: ...
+
+    @classmethod
+    def __construct_from_ir_values__(cls, values: Sequence[Any], exemplar: Any = None) -> Any: ...
+
+
+@runtime_checkable
+class JitArgument(Protocol):
+    """An object that a jit function takes as it is. :meth:`JitArgumentRegistry.register` explains the methods."""
+
+    def __get_ir_types__(self) -> Sequence[Any]: ...
+
+    def __cache_signature__(self) -> Hashable: ...
+
+    def __c_abi_spec__(self) -> Sequence[Any]: ...
+
+
+@runtime_checkable
+class Storable(Protocol):
+    """A type that has a place in memory."""
+
+    @classmethod
+    def __dsl_size_of__(cls) -> int: ...
+
+    @classmethod
+    def __dsl_align_of__(cls) -> int: ...
+
+    @classmethod
+    def __peek_from_ptr__(cls, ptr: Pointer) -> Any: ...
+
+    @classmethod
+    def __poke_into_ptr__(cls, ptr: Pointer, value: Any) -> None: ...
+
+
+def extract_to_ir_values(value: Any) -> list[Any]:
+    """The scalars, vectors and pointers that a value holds, in a fixed order."""
+    return list(value.__extract_to_ir_values__()) if isinstance(value, DslType) else leaves_of(value)
+
+
+def construct_from_ir_values(dsl_type: Any, values: Sequence[Any], exemplar: Any = None) -> Any:
+    """The inverse of :func:`extract_to_ir_values`. The language's own types take all else from ``exemplar``."""
+    if construct := getattr(dsl_type, "__construct_from_ir_values__", None):
+        return construct(values) if exemplar is None else construct(values, exemplar)
+    if exemplar is None and len(values) == 1 and isinstance(values[0], dsl_type):
+        return values[0]
+    if len(values) != len(leaves_of(exemplar)):
+        raise ValueError(f"{len(values)} values need an exemplar that holds as many, got {exemplar!r}")
+    remaining = iter(values)
+    return map_leaves(exemplar, lambda _: next(remaining))
+
+
+def get_ir_types(argument: Any) -> list[Any]:
+    """The scalar and pointer types of what is passed at run time for an argument of a jit function."""
+    if isinstance(argument, JitArgument):
+        return list(argument.__get_ir_types__())
+    with builder.Trace(get_backend().target, {}).function("types", False, user_site()) as function:
+        leaves = leaves_of(describe(argument, None)[0].trace(function))
+    return [
+        PointerType.get(leaf.dtype, leaf.address_space, leaf.alignment) if isinstance(leaf, Pointer) else leaf.dtype
+        for leaf in leaves
+    ]
+
+
+def cache_signature(argument: Any) -> Hashable:
+    """Arguments with equal signatures share their code."""
+    return argument.__cache_signature__() if isinstance(argument, JitArgument) else describe(argument, None)[0]
+
+
+def c_abi_spec(argument: Any) -> list[Any]:
+    """The numbers and addresses that are passed at run time for an argument."""
+    return list(argument.__c_abi_spec__() if isinstance(argument, JitArgument) else describe(argument, None)[1])

@@ -1,0 +1,319 @@
+"""Outside values: a change gives new code, and nothing else does."""
+
+import dataclasses
+import functools
+import gc
+import os
+import sys
+import threading
+import types
+import weakref
+
+import numpy as np
+import pytest
+import torch
+
+import flydsl.compiler as flyc
+import flydsl.expr as fx
+
+SCALE = 2
+
+
+@flyc.kernel
+def put(out, value: fx.Constexpr):
+    out[0] = value
+
+
+class Probe:
+    """A jit function that stores what `read()` gives while it is traced."""
+
+    def __init__(self, read):
+        self.traces = traces = []
+
+        @flyc.jit
+        def function(out):
+            traces.append(None)
+            put(out, read()).launch()
+
+        self.function = function
+
+    def __call__(self, *args):
+        """The stored value, on the general path and then on the warm one."""
+        first, second = torch.full((1,), torch.nan), torch.full((1,), torch.nan)
+        self.function(first)
+        count = len(self.traces)
+        self.function(second)
+        assert len(self.traces) == count and first == second
+        return first.item()
+
+
+def module(source, monkeypatch, name="some_settings"):
+    made = types.ModuleType(name)
+    monkeypatch.setitem(sys.modules, name, made)
+    exec(source, vars(made))
+    return made
+
+
+def test_a_global(monkeypatch):
+    probe = Probe(lambda: SCALE)
+    assert probe() == 2
+    monkeypatch.setitem(globals(), "SCALE", 3)
+    assert probe() == 3
+    monkeypatch.undo()
+    assert probe() == 2 and len(probe.traces) == 2
+
+
+SETUP = """
+import collections, dataclasses, functools, types, numpy as np, torch
+X = 1
+def helper(): return X
+def recursive(n): return X if n == 0 else mutual(n - 1)
+def mutual(n): return recursive(n)
+def default(x=1, *, y=0): return x + y
+def cell():
+    x = 1
+    def change(): nonlocal x; x = 2
+    return (lambda: x), change
+get, change = cell()
+def imports():
+    from some_settings import X as found
+    return found
+class Base:
+    size = 1
+    def __add__(self, other): return X
+    @property
+    def computed(self): return self._hidden
+    @classmethod
+    def of_class(cls): return cls.size
+    @staticmethod
+    def static(): return X
+    def method(self): return 1
+class Thing(Base):
+    def __init__(self): self._hidden = self.own = 1
+class Slotted:
+    __slots__ = ("x",)
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    items: list
+class Layer(torch.nn.Module):
+    width = 1
+thing, slotted, frozen, layer = Thing(), Slotted(), Frozen([1]), Layer()
+slotted.x, layer.inner = 1, Layer()
+items, table, members = [1, [1]], {"a": 1, (1, 2): {"b": 1}}, {5}
+space, queue = types.SimpleNamespace(x=1), collections.deque([1])
+array, tensor = np.ones(2), torch.ones(2, dtype=torch.bfloat16)
+partial, bound = functools.partial(default, y=0), thing.method
+helper.attribute = 1
+def whole(config): return config.own
+"""
+CHANGES = [
+    ("X", "X = 2"),
+    ("helper()", "X = 2"),
+    ("helper()", "def helper(): return 2"),
+    ("helper()", "helper.__code__ = (lambda: 2).__code__"),
+    ("helper.attribute", "helper.attribute = 2"),
+    ("recursive(3)", "X = 2"),
+    ("default()", "default.__defaults__ = (2,)"),
+    ("default()", "default.__kwdefaults__['y'] = 1"),
+    ("get()", "change()"),
+    ("imports()", "X = 2"),
+    ("abs(-1)", "abs = lambda x: 2"),
+    ("1 + isinstance(X, float)", "X = 1.0"),
+    ("1 + isinstance(X, bool)", "X = True"),
+    ("Thing.size", "Base.size = 2"),
+    ("thing.size", "Base.size = 2"),
+    ("thing.size", "thing.size = 2"),
+    ("whole(thing)", "thing.own = 2"),
+    ("thing + 0", "X = 2"),
+    ("thing.computed", "thing._hidden = 2"),
+    ("thing.of_class()", "Thing.size = 2"),
+    ("thing.static()", "X = 2"),
+    ("thing.method()", "Thing.method = lambda self: 2"),
+    ("thing.method()", "thing.method = lambda: 2"),
+    ("getattr(thing, 'o' + 'w'.lower() + 'n')", "thing.own = 2"),
+    ("getattr(thing, 'absent', 1)", "thing.absent = 2"),
+    ("globals()['X']", "X = 2"),
+    ("slotted.x", "slotted.x = 2"),
+    ("frozen.items[0]", "frozen.items[0] = 2"),
+    ("layer.inner.width", "layer.inner.width = 2"),
+    ("items[1][0]", "items[1][0] = 2"),
+    ("len(items) - 1", "items.append(0)"),
+    ("table[1, 2]['b']", "table[1, 2]['b'] = 2"),
+    ("table.get('c', 1)", "table['c'] = 2"),
+    ("len(members)", "members.add(6)"),
+    ("space.x", "space.x = 2"),
+    ("queue[0]", "queue.appendleft(2)"),
+    ("float(array[1])", "array[1] = 2"),
+    ("float(tensor[1])", "tensor[1] = 2"),
+    ("partial()", "partial.keywords['y'] = 1"),
+]
+
+
+@pytest.mark.parametrize("read, change", CHANGES)
+def test_every_way_to_an_outside_value(read, change, monkeypatch):
+    settings = module(f"{SETUP}\ndef read(): return {read}", monkeypatch)
+    probe = Probe(lambda: settings.read())
+    assert probe() == 1
+    exec(change, vars(settings))
+    assert probe() == 2
+
+
+def test_an_environment_variable_that_the_trace_reads(monkeypatch):
+    probe = Probe(lambda: int(os.environ.get("SOME_TILE", "1")))
+    assert probe() == 1
+    monkeypatch.setenv("SOME_TILE", "2")
+    assert probe() == 2
+
+
+def test_values_that_were_not_read_or_are_equal_change_nothing(monkeypatch):
+    settings = module("SIZE, TILE, STEP = 1000, (1.5, 300), 0", monkeypatch)
+    probe = Probe(lambda: settings.SIZE + settings.TILE[0])
+    assert probe() == 1001.5
+    exec("SIZE, TILE, STEP, NEW = int('1000'), (float('1.5'), int('300')), 1, 2", vars(settings))
+    assert probe() == 1001.5 and len(probe.traces) == 1
+
+
+def test_what_a_trace_changes_itself_is_no_input(monkeypatch):
+    source = """
+count, log, stats, lazy = 0, [], {"calls": 0, "scale": 1}, None
+def read():
+    global count, lazy
+    count, lazy = count + 1, lazy or 10
+    log.append(count)
+    stats["calls"] += 1
+    return stats["scale"] * lazy
+"""
+    settings = module(source, monkeypatch)
+    one, other = Probe(settings.read), Probe(settings.read)
+    assert [one(), other(), one(), other()] == [10] * 4 and settings.count == 2
+    settings.stats["scale"] = 2
+    assert one() == 20
+    settings.lazy = 1
+    assert one() == 2
+
+
+def test_a_change_by_another_thread_during_the_trace(monkeypatch):
+    settings = module("X = 1", monkeypatch)
+    changer = functools.partial(vars(settings).update, X=2)
+
+    def read():
+        found, thread = settings.X, threading.Thread(target=changer)
+        thread.start()
+        thread.join()
+        return found
+
+    probe, out = Probe(read), torch.zeros(1)
+    probe.function(out)
+    assert out == 1 and probe() == 2
+
+
+def test_methods_are_guarded_by_the_attributes_of_self(device):
+    traces = []
+
+    class Op:
+        def __init__(self, value):
+            self.value, self.calls = value, 0
+
+        @flyc.kernel
+        def kernel(self, out):
+            out[0] = self.scaled()
+
+        @flyc.jit
+        def run(self, out):
+            traces.append(None)
+            self.kernel(out).launch()
+
+        def scaled(self):
+            return self.value
+
+    class Doubling(Op):
+        def scaled(self):
+            return 2 * self.value
+
+    def result(op):
+        out = torch.zeros(1, device=device)
+        op.calls += 1
+        op.run(out)
+        return out.item()
+
+    ops = Op(1), Op(2), Op(1), Doubling(1)
+    assert [*map(result, ops * 2)] == [1, 2, 1, 2] * 2 and len(traces) == 3
+    ops[0].value = 2
+    assert result(ops[0]) == 2 and len(traces) == 3
+    out = torch.zeros(1, device=device)
+    flyc.compile(ops[3].run, torch.zeros(1, device=device))(out)
+    assert out == 2
+
+
+def test_an_instance_is_not_kept_alive():
+    class Op:
+        value = 1
+
+        @flyc.jit
+        def run(self, out):
+            put(out, self.value).launch()
+
+    op = Op()
+    op.run(torch.zeros(1))
+    reference = weakref.ref(op)
+    del op
+    gc.collect()
+    assert reference() is None
+
+
+def test_what_static_arguments_read(monkeypatch):
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        size: int
+
+        @property
+        def scaled(self):
+            return self.size * SCALE
+
+    @flyc.jit
+    def function(out, config: fx.Constexpr, activation: fx.Constexpr):
+        put(out, activation(config.scaled)).launch()
+
+    def result(offset):
+        out = np.zeros(1, np.float32)
+        function(out, Config(5), lambda x: x + offset + 100 * SCALE)
+        return out[0]
+
+    assert [result(0), result(1), result(0)] == [210, 211, 210]
+    monkeypatch.setitem(globals(), "SCALE", 3)
+    assert result(0) == 315
+
+
+def test_a_kernel_that_is_replaced():
+    @flyc.kernel
+    def chosen(out):
+        out[0] = 1
+
+    @flyc.jit
+    def function(out):
+        chosen(out).launch()
+
+    function(out := torch.zeros(1))
+
+    @flyc.kernel
+    def chosen(out):  # noqa: F811
+        out[0] = 2
+
+    function(out)
+    assert out == 2
+
+
+def test_many_threads_trace_once():
+    probe, barrier, outs = Probe(lambda: 7), threading.Barrier(6), torch.zeros(6, 1)
+
+    def work(out):
+        barrier.wait()
+        for _ in range(5):
+            probe.function(out)
+
+    threads = [threading.Thread(target=work, args=[out]) for out in outs]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert (outs == 7).all() and len(probe.traces) == 1

@@ -89,6 +89,7 @@ def test_other_modules():
         "flydsl": "__version__",
         "flydsl.expr.extern": "ffi ExternFunction",
         "flydsl.compiler.extern_link": "link_extern",
+        "flydsl.compiler.protocol": "Storable dsl_size_of dsl_align_of peek_from_ptr poke_into_ptr",
         "flydsl.runtime.device": "get_rocm_arch is_rdna_arch",
     }.items():
         assert set(names.split()) <= set(importlib.import_module(module).__all__)

@@ -207,6 +207,28 @@ def test_shared_allocations_do_not_overlap(device, static):
     assert torch.equal(out.cpu(), torch.arange(64).view(8, 8).T.flatten() + 7300)
 
 
+def test_a_class_of_ones_own_is_storable(device):
+    class Complex(tuple):
+        __dsl_size_of__ = __dsl_align_of__ = classmethod(lambda cls: 8)
+
+        @classmethod
+        def __peek_from_ptr__(cls, ptr):
+            return cls(ptr.load(fx.Float32x2))
+
+        @classmethod
+        def __poke_into_ptr__(cls, ptr, value):
+            fx.recast_iter(fx.Float32, ptr).store(fx.Float32x2(list(value)))
+
+    def body(x):
+        place = fx.Storage[fx.Struct["scale" : fx.Float32, "z":Complex]](fx.get_iter(x))
+        value = place.peek()
+        place.z.poke([-value.z[1] * value.scale, value.z[0] * value.scale])
+
+    x = torch.tensor([2.0, 99, 3, 4], device=device)
+    run(body, x)
+    assert x.tolist() == [2, 99, -8, 6]
+
+
 def test_structs_enter_kernels_and_go_through_control_flow(device):
     @fx.struct
     class Job:

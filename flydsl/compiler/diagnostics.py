@@ -1,21 +1,27 @@
 """Errors as the user should see them: at their own line, without the compiler's frames."""
 
 import linecache
+import re
+import weakref
 from collections.abc import Iterator
-from types import TracebackType
+from types import CodeType, FrameType, TracebackType
 
 from .. import environment
 from ..ir.source import Site, is_internal
+
+WITHOUT_SOURCE: weakref.WeakSet[CodeType] = weakref.WeakSet()  # decorated functions that could not be rewritten
 
 
 def for_user(error: Exception) -> Exception:
     """Drop this package's frames from the traceback. If the error is this package's, name the user's line in it."""
     entries = list(_entries(error.__traceback__))
     own = [entry for entry in entries if not is_internal(entry.tb_frame.f_code.co_filename)]
-    raised_here = is_internal(entries[-1].tb_frame.f_code.co_filename)
-    if own and raised_here and len(error.args) == 1 and isinstance(error.args[0], str) and not hasattr(error, "_site"):
+    raised_here = own and (own[-1] is not entries[-1] or isinstance(error, RecursionError))
+    if raised_here and len(error.args) == 1 and isinstance(error.args[0], str) and not hasattr(error, "_site"):
         site = error._site = Site(own[-1].tb_frame.f_code.co_filename, own[-1].tb_lineno)  # type: ignore[attr-defined]
-        error.args = (f"{error.args[0]}\n  at {site}: {linecache.getline(*site).strip()}",)
+        line = linecache.getline(*site).strip()
+        notes = [f"at {site}: {line}", *_explanations(error, own[-1].tb_frame, line)]
+        error.args = ("\n  ".join([error.args[0], *notes]),)
     if environment.flag("FLYDSL_DEBUG_SHOW_STACKTRACE"):
         return error
     shortened = None
@@ -28,3 +34,18 @@ def _entries(entry: TracebackType | None) -> Iterator[TracebackType]:
     while entry is not None:
         yield entry
         entry = entry.tb_next
+
+
+def _explanations(error: Exception, frame: FrameType, line: str) -> Iterator[str]:
+    if isinstance(error, RecursionError):
+        yield "both arms of a run-time `if` are traced, so only a static condition can end a recursion"
+    if not re.search(r"run-time \w+ cannot|static", error.args[0]):
+        return
+    if frame.f_code in WITHOUT_SOURCE:
+        yield (
+            f"the source of {frame.f_code.co_name} is missing, or has changed since it was imported, "
+            "so its control flow is plain Python; define it with `def` in a file or a notebook cell"
+        )
+    for name in dict.fromkeys(re.findall(r"\w+", line)):
+        if origin := getattr(getattr(frame.f_locals.get(name), "_value", None), "origin", None):
+            yield f"{name!r} is a run-time value because it {origin}"

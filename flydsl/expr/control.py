@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from ..errors import CompileError
 from ..ir import builder
 from .numeric import Boolean
 
@@ -19,7 +20,10 @@ def const_expr(x: _T) -> _T:
 
 def range_constexpr(*bounds: Any) -> range:
     """A ``range`` whose loop is unrolled while tracing. Its variable is a Python ``int``."""
-    return range(*bounds)
+    steps = range(*bounds)
+    if builder.tracing() and steps[builder.MAX_OPERATIONS :]:
+        raise CompileError(f"a loop unrolls at most {builder.MAX_OPERATIONS} times, got {steps}; use range(...) itself")
+    return steps
 
 
 @contextlib.contextmanager

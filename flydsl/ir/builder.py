@@ -13,13 +13,16 @@ from .source import Site, user_site
 from .target import GPUTarget
 from .types import REGISTER, Syntax, attribute_text
 
+MAX_OPERATIONS = 250_000  # in one module. LLVM's time grows faster than their number
+
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
 class Value:
     """An SSA value, with the text of its type and the scope outside which it means nothing."""
 
-    __slots__ = ("handle", "scope", "type")
+    __slots__ = ("handle", "origin", "scope", "type")
+    origin: str | None  # may be set, to tell a user who expected a static value why this is none
 
     def __init__(self, handle: Any, type: str, scope: Scope) -> None:
         self.handle, self.type, self.scope = handle, type, scope
@@ -31,10 +34,8 @@ class Scope:
     def __init__(self, function: Function, what: str) -> None:
         self.function, self.what, self.site, self.open = function, what, user_site(), True
         trace = function.trace
-        self._holder = trace.mlir.ir.Operation.create("fly.scope", regions=1, loc=trace.location(), ip=False)
-        self.block = self._holder.regions[0].blocks.append()
+        self.block = trace.unplaced.regions[0].blocks.append()
         self.cursor = trace.mlir.ir.InsertionPoint(self.block)
-        trace.holders.append(self._holder)
 
     def argument(self, type: str) -> Value:
         trace = self.function.trace
@@ -71,8 +72,13 @@ class Function:
         for operand in operands:
             if not operand.scope.open or operand.scope.function is not self:
                 raise self._stray(operand)
+        self.trace.operations += 1
+        if self.trace.operations > MAX_OPERATIONS:
+            raise self.trace.too_long()
         created = self._create(name, operands, results, attributes, regions, self.scope.cursor)
-        return [Value(handle, type, self.scope) for handle, type in zip(created.results, results, strict=True)]
+        if len(results) == 1:  # the usual case, at half the cost of walking a list of results
+            return [Value(created.result, results[0], self.scope)]
+        return [Value(created.results[i], type, self.scope) for i, type in enumerate(results)]
 
     def constant(self, literal: str, type: str) -> Value:
         if (literal, type) not in self._constants:
@@ -135,12 +141,13 @@ class Function:
         api = self.trace.mlir
         created = api.ir.Operation.create(
             name,
-            [api.type(type) for type in results],
+            [*map(api.type, results)],
             [operand.handle for operand in operands],
             {key: api.attribute(attribute_text(value)) for key, value in attributes.items()} if attributes else None,
-            regions=len(regions),
-            loc=self.trace.location(),
-            ip=cursor,
+            None,
+            len(regions),
+            self.trace.location(),
+            cursor,
         )
         for index, scope in enumerate(regions):
             scope.block.append_to(created.regions[index])
@@ -160,6 +167,11 @@ class Function:
 
     def _stray(self, value: Value) -> CompileError:
         scope = value.scope
+        if scope.function.trace is not self.trace:
+            return CompileError(
+                f"a traced value is left over from an earlier trace, of the {scope.function.body.what}; "
+                "it cannot be kept in a global or a cache"
+            )
         if scope.function is not self:
             return CompileError(
                 f"a traced value of the {scope.function.body.what} is used in the {self.body.what}; "
@@ -178,13 +190,22 @@ class Trace:
         self.target, self.hints, self.mlir = target, hints, mlir()
         self.module = self.mlir.ir.Module.create(self.mlir.location("<module>", 0))
         self.functions: list[Function] = []
-        self.holders: list[Any] = []
         self.on_load: dict[Callable[[Any], object], None] = {}  # each is to be given the loaded module's handle
+        # One owner for all unfinished blocks: after an error they refer to each other, and must be freed together.
+        self.unplaced = self.mlir.ir.Operation.create("fly.blocks", regions=1, loc=self.mlir.location("", 0), ip=False)
+        self.operations = 0
+        self.unrolling: dict[Site, int] = {}  # the loops that Python is running, and the steps that each has begun
         self._names: set[str] = set()
         self._pinned: Site | None = None
 
     def location(self) -> Any:
         return self.mlir.location(*(self._pinned or user_site()))
+
+    def too_long(self) -> CompileError:
+        loops = "".join(f"\n  the loop at {site} has unrolled {steps} times" for site, steps in self.unrolling.items())
+        return CompileError(
+            f"a program has at most {MAX_OPERATIONS} traced operations; a loop over range does not unroll{loops}"
+        )
 
     @contextlib.contextmanager
     def function(self, name: str, is_kernel: bool, site: Site) -> Iterator[Function]:

@@ -5,62 +5,91 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 from ...expr import semantics
 from ...expr.numeric import Boolean, Numeric, literal_type
 from ...ir import builder
 from ...ir.builder import Scope, Value
+from ...ir.source import is_internal
 from ...layout import IntTuple
-from .state import NUMBERS, Mismatch, Node, Unbound, agree, join, moving_leaves, record, unchanged
-from .syntax import RESULT
-from .variables import Later, Usage, Variables, partly_bound, resolve, zero
+from .atoms import NUMBERS, Later, Mismatch, Unbound, agree, moving_leaves, unchanged, zero
+from .loops import Carrier
+from .state import Joiner, Node, Recorder, map_atoms
+from .syntax import GIVEN, RESULT, RETURNED, RUNTIME
+from .variables import Usage, Variables
+
+_CHOSEN = f"{RUNTIME}chosen"
+
+
+def scalar(x: Any) -> Any:
+    """The number in an ``IntTuple`` of one leaf. Anything else is returned as it is."""
+    return x.tree if isinstance(x, IntTuple) and x.is_leaf else x
+
+
+def is_dynamic(x: Any) -> bool:
+    return isinstance(x, Numeric) and not x.is_static()
 
 
 def truth(x: Any) -> Any:
     """A Python bool, or a dynamic ``Boolean``."""
-    x = x.tree if isinstance(x, IntTuple) and x.is_leaf else x
-    return Boolean(x) if isinstance(x, Numeric) and not x.is_static() else bool(x)
+    x = scalar(x)
+    return Boolean(x) if is_dynamic(x) else bool(x)
 
 
 class _Branch:
-    """An ``scf.if`` under construction."""
+    """An ``scf.if`` under construction, and the variables at the end of each arm."""
 
-    def __init__(self, condition: Any) -> None:
-        self._function, self._condition = builder.current(), condition._ir()
-        self._arms = [Scope(self._function, "run-time if") for _ in range(2)]
-        self._outer = self._function.enter(self._arms[0])
+    def __init__(self, condition: Any, variables: Variables) -> None:
+        self._function, self._condition, self._variables = builder.current(), condition._ir(), variables
+        self._scopes = [Scope(self._function, "run-time if") for _ in range(2)]
         self._yields: list[tuple[Any, Any]] = []
+        self._results: list[Value] = []
+        self._before = variables.record()
+        self._outer = self._function.enter(self._scopes[0])
+        self.arms: list[dict[str, Any]] = []
+        self.join = Joiner(self._both)
 
-    def switch(self) -> None:
-        self._function.leave(self._arms[0], self._outer)
-        self._function.enter(self._arms[1])
+    def end_arm(self) -> None:
+        self._variables.check()
+        self._function.leave(self._scopes[len(self.arms)], self._outer)
+        self.arms.append(self._variables.record())
 
-    def close(self) -> None:
-        self._function.leave(self._arms[1], self._outer)
+    def switch(self) -> list[Any]:
+        """Go on to the second arm, with everything as it was before the first."""
+        self.end_arm()
+        self._function.enter(self._scopes[1])
+        return self._variables.bind(self._before)
 
     @contextlib.contextmanager
     def reopened(self, arm: int) -> Iterator[None]:
-        self._function.enter(self._arms[arm])
+        self._function.enter(self._scopes[arm])
         yield
-        self._function.leave(self._arms[arm], self._outer)
+        self._function.leave(self._scopes[arm], self._outer)
 
-    def both(self, x: Any, y: Any) -> Any:
+    def _both(self, x: Any, y: Any) -> Any:
         if unchanged(x, y):
             return x
+        was_static = type(x) in NUMBERS or type(y) in NUMBERS
+        origin = f"depends on the path taken through {self._variables.what}" if was_static else None
         x, y = agree(x, y)
-        return self._add(x, list(zip(moving_leaves(x), moving_leaves(y), strict=True)))
+        return self._add(x, list(zip(moving_leaves(x), moving_leaves(y), strict=True)), origin)
 
-    def only(self, arm: int, x: Any) -> Any:
-        """A value that matters only after one arm."""
-        return self._add(x, [(leaf, None) if arm == 0 else (None, leaf) for leaf in moving_leaves(x)])
+    def only(self, arm: int, name: str) -> Any:
+        """A variable that matters only after one arm."""
 
-    def _add(self, atom: Any, pairs: list[tuple[Any, Any]]) -> Any:
+        def add(x: Any) -> Any:
+            return self._add(x, [(leaf, None) if arm == 0 else (None, leaf) for leaf in moving_leaves(x)])
+
+        return map_atoms(self.arms[arm][name], add)
+
+    def _add(self, atom: Any, pairs: list[tuple[Any, Any]], origin: str | None = None) -> Any:
         self._yields += pairs
         like = [tuple(leaf for leaf in pair if leaf is not None) for pair in pairs]
-        return Later(atom, len(self._yields) - len(pairs), like) if pairs else atom
+        return Later(atom, self._results, len(self._yields) - len(pairs), like, origin) if pairs else atom
 
-    def finish(self) -> list[Value]:
+    def finish(self, merged: dict[str, Any]) -> list[Any]:
         values: list[list[Any]] = []
         for arm in range(2):
             with self.reopened(arm):
@@ -68,10 +97,9 @@ class _Branch:
         types = [(a or b).type for a, b in zip(*values, strict=True)]
         for arm in range(2):
             with self.reopened(arm):
-                self._function.op(
-                    "scf.yield", [value or zero(type) for value, type in zip(values[arm], types, strict=True)]
-                )
-        return self._function.op("scf.if", [self._condition], types, regions=self._arms)
+                self._function.op("scf.yield", [x or zero(type) for x, type in zip(values[arm], types, strict=True)])
+        self._results += self._function.op("scf.if", [self._condition], types, regions=self._scopes)
+        return self._variables.bind(merged)
 
 
 class If:
@@ -81,36 +109,60 @@ class If:
         condition = truth(test)
         self.traced, self.then = isinstance(condition, Boolean), condition is not False
         if self.traced:
-            self._usage = Usage(*usage)
-            self._variables = Variables(sys._getframe(1), self._usage, "if")
-            self._before, self._branch = self._variables.record(), _Branch(condition)
+            self._variables = Variables(sys._getframe(1), Usage(*usage), "if")
+            self._branch = _Branch(condition, self._variables)
 
     def otherwise(self) -> bool:
         if self.traced:
-            self._first = self._variables.record()
-            self.bindings = self._variables.bind(self._before)
-            self._branch.switch()
+            self.bindings = self._branch.switch()
         return self.traced or not self.then
 
     def finish(self) -> list[Any]:
-        arms, merged = (self._first, self._variables.record()), {}
-        self._branch.close()
-        jumped = [self._usage.flag in arm and arm[self._usage.flag or ""].value is True for arm in arms]
-        for name in arms[0] | arms[1]:
-            if name in arms[0] and name in arms[1]:
-                try:
-                    merged[name] = join(arms[0][name], arms[1][name], self._branch.both)
-                except Mismatch as mismatch:
-                    if name not in self._usage.assigned or name == RESULT:
-                        raise self._variables.conflict(name, mismatch) from None
-                    merged[name] = Node(Unbound(self._variables.conflict(name, mismatch)))
-                continue
-            arm = int(name in arms[1])
-            if name == RESULT or jumped[1 - arm]:
-                merged[name] = arms[arm][name].map(lambda x, _, arm=arm: self._branch.only(arm, x))  # type: ignore[misc]
-                partly_bound().add(name)
-        results = self._branch.finish()
-        return self._variables.bind({name: resolve(node, results) for name, node in merged.items()})
+        self._branch.end_arm()
+        first, second = self._branch.arms
+        return self._branch.finish({name: self._merge(name) for name in first | second})
+
+    def _merge(self, name: str) -> Any:
+        branch, variables = self._branch, self._variables
+        versions, live = [arm[name] for arm in branch.arms if name in arm], self._surviving_arm(name)
+        if live is not None and not isinstance(branch.arms[live][name], Node) and versions[0] is not versions[-1]:
+            if branch.arms[live][RETURNED] is True:
+                return variables.unbound(name)
+            return branch.only(live, name)
+        if lost := [each for each in versions if isinstance(each, Unbound)]:
+            return lost[0] if live is None else branch.only(live, name)
+        try:
+            return branch.join(*versions) if len(versions) == 2 else self._merge_one(name)
+        except Mismatch as mismatch:
+            if live is not None and not self._outlives_function(branch.arms[live][name]):
+                return branch.only(live, name)
+            return variables.conflict(name, mismatch, deferred=True)
+
+    def _merge_one(self, name: str) -> Any:
+        """A variable that one arm is the first to bind. It is usable if the other arm jumps past what follows."""
+        branch, usage = self._branch, self._variables.usage
+        arm, loop = int(name in branch.arms[1]), Carrier.around(self._variables.frame)
+        jumped = branch.arms[1 - arm].get(usage.flag or "") is True
+        if loop and name in usage.checked and (jumped or name in loop.entry):
+            with branch.reopened(arm):
+                return branch.join(*(each[name] if name in each else loop.previous(name, branch.arms[arm][name])
+                                     for each in branch.arms))  # fmt: skip
+        return branch.only(arm, name) if jumped or name == RESULT else self._variables.unbound(name)
+
+    def _surviving_arm(self, name: str) -> int | None:
+        """An arm whose version of a variable will do, because the other has returned and has no more use for it."""
+        arms, variables = self._branch.arms, self._variables
+        returned = [arm.get(RETURNED) is True for arm in arms]
+        private = not name.startswith(RUNTIME) and name not in (*variables.frame.f_code.co_freevars, *variables.rebound)
+        live = int(returned[0] and not returned[1])
+        return live if any(returned) and private and name in arms[live] and not variables.usage.cleans_up else None
+
+    def _outlives_function(self, snapshot: Any) -> bool:
+        variables = self._variables
+        results = [arm[RESULT] for arm in self._branch.arms if RESULT in arm]  # two of them are joined into a copy
+        returned = results[0].value if len(results) == 1 and isinstance(results[0], Node) else None
+        outside = variables.reached([GIVEN, *variables.frame.f_code.co_freevars], returned)
+        return isinstance(snapshot, Node) and bool(outside.keys() & variables.reached((), snapshot.value).keys())
 
 
 def choose(test: Any, then: Callable[[], Any], otherwise: Callable[[], Any], promote: bool = False) -> Any:
@@ -118,45 +170,28 @@ def choose(test: Any, then: Callable[[], Any], otherwise: Callable[[], Any], pro
     condition = truth(test)
     if not isinstance(condition, Boolean):
         return then() if condition else otherwise()
-    branch = _Branch(condition)
-    a = record(then())
+    variables = Variables(_user_frame(), Usage(), "choice", then, otherwise)
+    branch = _Branch(condition, variables)
+    sides = [Recorder()(scalar(then()) if promote else then())]
     branch.switch()
-    b = record(otherwise())
-    branch.close()
-    if promote and all(isinstance(x.value, (Numeric, *NUMBERS)) for x in (a, b)):
-        dtype = semantics.promote(literal_type(a.value), literal_type(b.value))
-        for arm, node in enumerate((a, b)):
+    sides.append(Recorder()(scalar(otherwise()) if promote else otherwise()))
+    branch.end_arm()
+    if promote and all(isinstance(x, (Numeric, *NUMBERS)) for x in sides):
+        dtype = semantics.promote(*map(literal_type, sides))
+        for arm in range(2):
             with branch.reopened(arm):
-                node.value = dtype(node.value)
+                sides[arm] = dtype(sides[arm])
+    first, second = branch.arms
     try:
-        merged = join(a, b, branch.both)
+        merged = {_CHOSEN: branch.join(*sides)} | {name: branch.join(first[name], second[name]) for name in first}
     except Mismatch as mismatch:
         raise TypeError(f"both sides of a run-time choice need the same type and structure, got {mismatch}") from None
-    return resolve(merged, branch.finish()).realize()
+    branch.finish(merged)
+    return variables.values[_CHOSEN]
 
 
-def and_(left: Any, right: Callable[[], Any]) -> Any:
-    return choose(left, right, lambda: left, promote=True)
-
-
-def or_(left: Any, right: Callable[[], Any]) -> Any:
-    return choose(left, lambda: left, right, promote=True)
-
-
-def not_(x: Any) -> Any:
-    condition = truth(x)
-    return ~condition if isinstance(condition, Boolean) else not condition
-
-
-def compare(left: Any, *links: tuple[Callable[[Any, Any], Any], Callable[[], Any]]) -> Any:
-    (relation, operand), rest = links[0], links[1:]
-    right = operand()
-    return and_(relation(left, right), lambda: compare(right, *rest)) if rest else relation(left, right)
-
-
-def holds(test: Any, message: Callable[[], Any]) -> bool:
-    """For ``assert``. A run-time condition becomes a requirement, which the CPU back end checks."""
-    condition = truth(test)
-    if isinstance(condition, Boolean):
-        condition.require(f"assertion failed: {message()}")
-    return condition is not False
+def _user_frame() -> FrameType:
+    frame = sys._getframe(1)
+    while frame.f_back and is_internal(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame

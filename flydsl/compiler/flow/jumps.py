@@ -10,9 +10,11 @@ import ast
 import itertools
 from typing import Any, NamedTuple
 
-from .syntax import ITEM, RESULT, RUNTIME, SCOPES, called_name, code, expression, walk_scope
+from ...errors import CompileError
+from .syntax import ITEM, RESULT, RETURNED, RUNTIME, SCOPES, called_name, code, expression, walk_scope
 
-RETURNED = f"{RUNTIME}returned"
+# What follows a jump nests under its guard, where static values stay static. After this many, the nesting starts anew.
+_DEEPEST_GUARD = 12
 
 
 class _Flags(NamedTuple):
@@ -62,14 +64,20 @@ class _Jumps:
 
     def block(self, statements: list[ast.stmt]) -> tuple[list[ast.stmt], set[str]]:
         """The lowered statements, and the kinds of jump that may leave them."""
-        lowered: list[ast.stmt] = []
-        for i, statement in enumerate(statements):
-            replacement, jumps = self._statement(statement)
-            lowered += replacement
-            if jumps:
-                rest, later = self.block(statements[i + 1 :])
-                return lowered + self._unless(self._flag, rest, statement), jumps | later
-        return lowered, set()
+        runs: list[list[ast.stmt]] = [[]]  # each but the last ends with a statement that may jump
+        jumps: set[str] = set()
+        for statement in statements:
+            replacement, more = self._statement(statement)
+            runs[-1] += replacement
+            runs += [[]] if more else []
+            jumps |= more
+        lowered = runs[0]
+        for start in range(1, len(runs), _DEEPEST_GUARD):
+            rest: list[ast.stmt] = []
+            for i in reversed(range(start, min(start + _DEEPEST_GUARD, len(runs)))):
+                rest = self._unless(self._flag, runs[i] + rest, runs[i - 1][-1])
+            lowered = lowered + rest
+        return lowered, jumps
 
     def _unless(self, flag: str, body: list[ast.stmt], at: ast.stmt) -> list[ast.stmt]:
         """Setting the flag again in the other arm keeps it static where both arms jump."""
@@ -143,7 +151,9 @@ def _lower_yields(loop: ast.For, carried: str) -> tuple[list[ast.stmt], list[ast
         return [], []
     last: Any = loop.body[-1]
     if not (isinstance(getattr(last, "value", None), ast.Yield) and len(getattr(loop.target, "elts", ())) == 2):
-        raise SyntaxError(f"line {loop.lineno}: a loop with init= reads `for i, state in ...` and ends with a yield")
+        raise CompileError(
+            f"the loop with init= on line {loop.lineno} must read `for i, state in range(...)` and end with a yield"
+        )
     call.keywords.remove(init[0])
     call.keywords += expression("f(index=True)", loop).keywords
     loop.target, state = loop.target.elts  # type: ignore[attr-defined]

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, NamedTuple
 
 from ...expr.numeric import UNSIGNED, Boolean, Index, Int32, Int64, Operand, as_numeric, literal_type
 from ...ir import builder
 from ...ir.builder import Scope, Value
-from .state import NUMBERS, Mismatch, Node, Unbound, agree, join, moving_leaves, unchanged, with_leaves
-from .syntax import RESULT
-from .variables import Later, Usage, Variables, partly_bound, resolve, zero
+from ...ir.source import Site
+from .aliases import Aliases, ambiguous
+from .atoms import NUMBERS, Later, Mismatch, Unbound, agree, moving_leaves, unchanged, with_leaves, zero
+from .state import Joiner, Node, Recorder, has_changed, map_atoms
+from .syntax import ANY_ITEM, METHOD, RESULT, Path
+from .variables import Usage, Variables
 
 
 class _Range(NamedTuple):
@@ -58,141 +63,203 @@ class Loop:
     """Iterating over it runs a Python loop, or if it is ``traced`` the body of a run-time loop, once."""
 
     def __init__(self, iterable: Any, usage: tuple[Any, ...]) -> None:
-        self._iterable, self._usage, self._frame = iterable, Usage(*usage), sys._getframe(1)
-        self.traced = isinstance(iterable, _Range)
+        self._iterable, self._usage, self.traced = iterable, Usage(*usage), isinstance(iterable, _Range)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._trace() if self.traced else self._unroll() if self._usage.flag else iter(self._iterable)
+        return (self._trace if self.traced else self._unroll)(sys._getframe(1))
 
-    def _unroll(self) -> Iterator[Any]:
-        for item in self._iterable:
-            yield item
-            if self._frame.f_locals[self._usage.flag or ""] is True:
-                return
+    def _unroll(self, frame: FrameType) -> Iterator[Any]:
+        steps = builder.current().trace.unrolling if builder.tracing() else {}
+        site, flag = Site(frame.f_code.co_filename, frame.f_lineno), self._usage.flag
+        try:
+            for steps[site], item in enumerate(self._iterable, 1):
+                yield item
+                if flag and frame.f_locals[flag] is True:
+                    return
+        finally:
+            steps.pop(site, None)
 
-    def _trace(self) -> Iterator[Any]:
-        function, usage = builder.current(), self._usage
-        variables = Variables(self._frame, usage, "loop")
+    def _trace(self, frame: FrameType) -> Iterator[Any]:
+        usage, variables = self._usage, Variables(frame, self._usage, "loop")
         first, limit, variable = _iteration_space(self._iterable) if self._iterable.bounds else (Int32(0), None, Int32)
-        body = Scope(function, "run-time loop")
-        counter = first.dtype(body.argument(first._ir().type))
-        carrier, before = _Carrier(body), variables.record()
-        entry = {
-            name: carrier.admit(node, name in variables.rebound, name in usage.stored or _is_builtin(name, usage, node))
-            for name, node in before.items()
-        }
-        outer, partly_outside = function.enter(body), partly_bound()
-        partly = function.state[partly_bound] = set()
-        self.bindings = variables.bind({name: node.map(_inside) for name, node in entry.items()})
+        carrier = Carrier(variables, first)
+        self.bindings = variables.bind({name: _inside(x) for name, x in carrier.entry.items()})
+        at_start = Recorder()
+        at_start(tuple(variables.values.values()))
         if usage.flag:  # the loop would have ended otherwise
             self.bindings[usage.assigned.index(usage.flag)] = False
-        yield variable(counter)
-        function.state[partly_bound] = partly_outside | ({RESULT} & partly)
-        after, final = variables.record(), {}
-        for name in entry | after:
-            try:
-                if name in entry and name in after:
-                    final[name] = join(entry[name], after[name], carrier.connect)
-                elif name in entry and name in usage.exposed:
-                    raise Mismatch("a value, and on some path through the body none")
-                elif name in usage.read_later and name in after and (name == RESULT or name not in partly):
-                    final[name] = after[name].map(carrier.export)
-            except Mismatch as mismatch:
-                if name in usage.exposed or name not in usage.assigned or name == RESULT:
-                    raise variables.conflict(name, mismatch) from None
-                final[name] = Node(Unbound(variables.conflict(name, mismatch)))
-        stop = entry[usage.flag].value.first if usage.flag else None
-        results = carrier.finish(outer, first, limit, counter, stop)
-        self.bindings = variables.bind({name: resolve(node, results) for name, node in final.items()})
+        index = variable(carrier.counter)
+        index._ir().origin = f"is the variable of {variables.what}; fx.range_constexpr unrolls a loop"
+        yield index
+        variables.check()
+        changed = [node.value for node in at_start.nodes.values() if has_changed(node, node.value)]
+        after = variables.record()
+        final = {name: self._merge(name, after, carrier) for name in carrier.entry | after}
+        carrier.finish(limit, carrier.entry[usage.flag].first if usage.flag else None)
+        self.bindings = variables.bind(final)
+        for container in changed:  # a later iteration may find it under another name
+            sources = [node.value for node in carrier.copies if any(each is container for each in node.sources)]
+            if any(id(each) in Aliases.current() for each in (container, *sources)):
+                raise ambiguous(container, variables.what)
+
+    def _merge(self, name: str, after: dict[str, Any], carrier: Carrier) -> Any:
+        usage, variables = self._usage, carrier.variables
+        last = after[name] if name in after else variables.unbound(name)
+        if name not in carrier.entry:
+            if isinstance(last, Unbound):
+                return last
+            if name not in (*usage.checked, RESULT):
+                return variables.unbound(name, lost=False)
+            carrier.previous(name, last)
+        start = carrier.entry[name]
+        if isinstance(start, Unbound):
+            return start
+        if isinstance(last, Unbound):
+            if name in usage.exposed:
+                raise last.error(last.message)
+            return last
+        try:
+            return carrier.join(start, last)
+        except Mismatch as mismatch:
+            return variables.conflict(name, mismatch, deferred=name not in usage.exposed)
 
 
-def _is_builtin(name: str, usage: Usage, node: Node) -> bool:
-    """A method of a list or a dict may store into it. An object's methods more often just read its settings."""
-    return name in usage.called and isinstance(node.value, list | dict)
-
-
-class _Slot(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class _Slot:
     """A carried atom: as it came, as the body sees it, and the number of its first leaf."""
 
     original: Any
     inside: Any
     first: int
 
+    def __repr__(self) -> str:
+        return repr(self.inside)
 
-def _inside(x: Any, _: bool) -> Any:
-    return x.inside if isinstance(x, _Slot) else x
+
+def _inside(snapshot: Any) -> Any:
+    return map_atoms(snapshot, lambda x: x.inside if isinstance(x, _Slot) else x)
 
 
-class _Carrier:
-    """The values that a loop carries from one iteration to the next."""
+def _replaced(snapshot: Any, path: Path) -> Iterator[tuple[Node, int]]:
+    """The places in containers that a store along this path may change."""
+    if not isinstance(snapshot, Node):
+        return
+    if path == (METHOD,):  # of a list or a dict, it may store. An object's methods more often just read its settings
+        path = (ANY_ITEM,) if isinstance(snapshot.value, list | dict) else ("",)
+    for i, key in enumerate(snapshot.keys):
+        if path[0] is ANY_ITEM or path[0] == key:
+            yield from _replaced(snapshot.items[i], path[1:]) if path[1:] else [(snapshot, i)]
 
-    def __init__(self, body: Scope) -> None:
-        self._body = body
+
+class Carrier:
+    """A run-time loop under construction, and the values that it carries from one iteration to the next.
+
+    Attributes:
+        entry: a snapshot of the variables before the loop, with a slot for each atom that is carried.
+    """
+
+    def __init__(self, variables: Variables, first: Any) -> None:
+        self.variables, self._first, self._function = variables, first, builder.current()
+        self._body = Scope(self._function, "run-time loop")
+        self.counter = first.dtype(self._body.argument(first._ir().type))
         self._initial: list[Value | None] = []
-        self._arguments: list[Value] = []
         self._next: list[Value] = []
+        self._results: list[Value] = []
+        self._admitted: dict[Node, Node] = {}
+        self.join = Joiner(self._connect)
+        before, usage = variables.record(), variables.usage
+        paths = [*usage.stores, *((key, ANY_ITEM) for key in variables.rebound)]
+        self._stored = {place for path in paths for place in _replaced(before.get(path[0] or ""), path[1:])}
+        self.entry = {name: self._carry(x) if name in usage.assigned else self._admit(x) for name, x in before.items()}
+        self._enclosing, self._function.state[Carrier] = self._function.state.get(Carrier), self
+        self._outer = self._function.enter(self._body)
 
-    def _add(self, initial: Value | None, type: str) -> Value:
-        self._initial.append(initial)
-        self._arguments.append(self._body.argument(type))
-        self._next.append(self._arguments[-1])
-        return self._arguments[-1]
+    @staticmethod
+    def around(frame: FrameType) -> Carrier | None:
+        """The innermost run-time loop, if it is in this frame."""
+        carrier = builder.current().state.get(Carrier)
+        return carrier if carrier and carrier.variables.frame is frame else None
 
-    def admit(self, node: Node, assigned: bool, stored: bool) -> Node:
-        """Carry what the body may change. Python numbers are promoted only where it visibly does."""
+    @property
+    def copies(self) -> list[Node]:
+        return [node for node in self.join.joined.values() if node.sources]
 
-        def carry(x: Any, mutable: bool) -> Any:
-            promoted = as_numeric(x) if type(x) in NUMBERS and (assigned or (mutable and stored)) else x
-            is_operand = isinstance(promoted, Operand)
-            leaves = moving_leaves(promoted) if assigned or (mutable and (stored or is_operand)) else []
-            if not leaves:
-                return x
-            first, values = len(self._next), [leaf._ir() for leaf in leaves]
-            fresh = [leaf._holding(self._add(value, value.type)) for leaf, value in zip(leaves, values, strict=True)]
-            return _Slot(x, with_leaves(promoted, fresh), first)
+    def _admit(self, snapshot: Any) -> Any:
+        """Carry what the body visibly stores into a container, and its scalars and vectors, which a helper may."""
+        if not isinstance(snapshot, Node):
+            return snapshot
+        if snapshot not in self._admitted:
+            frozen = getattr(getattr(snapshot.value, "__dataclass_params__", None), "frozen", False)
+            fixed = frozen or not snapshot.mutable or id(snapshot.value) in Aliases.current()
+            self._admitted[snapshot] = snapshot.holding([
+                self._carry(x) if (snapshot, i) in self._stored or (isinstance(x, Operand) and not fixed)
+                else self._admit(x)
+                for i, x in enumerate(snapshot.items)
+            ])  # fmt: skip
+        return self._admitted[snapshot]
 
-        return node.map(carry)
+    def _carry(self, snapshot: Any, initialised: bool = True) -> Any:
+        """Carry all of a value that the body may replace. Its containers may have other names, so they are copied."""
 
-    def connect(self, slot: Any, last: Any) -> Any:
+        def slot(x: Any) -> Any:
+            promoted = as_numeric(x) if type(x) in NUMBERS else x
+            first, fresh = len(self._next), []
+            for leaf in moving_leaves(promoted):
+                value = leaf._ir()
+                self._initial.append(value if initialised else None)
+                self._next.append(argument := self._body.argument(value.type))
+                argument.origin = None if promoted is x else self._origin
+                fresh.append(leaf._holding(argument))
+            return _Slot(x, with_leaves(promoted, fresh), first) if fresh else x
+
+        return map_atoms(snapshot, slot, copied=True)
+
+    @property
+    def _origin(self) -> str:
+        return f"may change in {self.variables.what}"
+
+    def previous(self, name: str, like: Any) -> Any:
+        """What earlier iterations left in a variable that was unbound before the loop, and is now ``like``."""
+        if name not in self.entry:
+            outer = self._enclosing
+            if outer and outer.variables.frame is self.variables.frame:
+                self.entry[name] = self._carry(outer.previous(name, like))
+            else:
+                self.entry[name] = self._carry(like, initialised=False)
+        return _inside(self.entry[name])
+
+    def _connect(self, slot: Any, last: Any) -> Any:
         """Feed the value at the end of the body into the next iteration."""
         if not isinstance(slot, _Slot):
             if unchanged(slot, last) or (type(slot) not in NUMBERS and not moving_leaves(agree(slot, last)[0])):
                 return slot
-            raise Mismatch(
-                f"{slot!r} and {last!r}; what a helper changes must start as a typed value, such as fx.Int32(0)"
-            )
-        if last is slot.inside:
+            hint = "in a container, a helper can change only typed scalars, such as fx.Int32(0), and vectors"
+            raise Mismatch(f"{slot!r} and {last!r}; {hint}")
+        if last is slot.inside and self._initial[slot.first]:
             return slot.original
         leaves = moving_leaves(agree(slot.inside, last)[1])
         self._next[slot.first : slot.first + len(leaves)] = [leaf._ir() for leaf in leaves]
-        return Later(slot.inside, slot.first, [()] * len(leaves))
+        origin = self._origin if type(slot.original) in NUMBERS else None
+        return Later(slot.inside, self._results, slot.first, [()] * len(leaves), origin)
 
-    def export(self, x: Any, _: bool) -> Any:
-        """Carry out a value that the body is the first to bind."""
-        first, leaves = len(self._next), moving_leaves(x)
-        for leaf in leaves:
-            value = leaf._ir()
-            self._add(None, value.type)
-            self._next[-1] = value
-        return Later(x, first, [(leaf,) for leaf in leaves]) if leaves else x
-
-    def finish(self, outer: Scope, first: Any, limit: Any, counter: Any, stop: int | None) -> list[Value]:
-        """Build the loop: an ``scf.for``, or if a flag can end it an ``scf.while``."""
-        function, types = self._body.function, [value.type for value in self._next]
-        function.op("scf.yield", ([] if stop is None else [(counter + 1)._ir()]) + self._next)
-        function.leave(self._body, outer)
+    def finish(self, limit: Any, stop: int | None) -> None:
+        """Build the loop: an ``scf.for``, or if the flag in slot ``stop`` can end it an ``scf.while``."""
+        function, first, types = self._function, self._first, [value.type for value in self._next]
+        function.op("scf.yield", ([] if stop is None else [(self.counter + 1)._ir()]) + self._next)
+        function.leave(self._body, self._outer)
+        function.state[Carrier] = self._enclosing
         initial = [value or zero(type) for value, type in zip(self._initial, types, strict=True)]
         if stop is None:
-            return function.op(
-                "scf.for", [first._ir(), limit._ir(), first.dtype(1)._ir(), *initial], types, regions=[self._body]
-            )
-        test, types = Scope(function, "run-time loop"), [counter._ir().type, *types]
+            bounds = [first._ir(), limit._ir(), first.dtype(1)._ir()]
+            self._results += function.op("scf.for", bounds + initial, types, regions=[self._body])
+            return
+        test, types = Scope(function, "run-time loop"), [first._ir().type, *types]
         function.enter(test)
         arguments = [test.argument(type) for type in types]
         going = ~Boolean(arguments[1 + stop]) & (True if limit is None else first.dtype(arguments[0]) < limit)
         function.op("scf.condition", [going._ir(), *arguments])
-        function.leave(test, outer)
-        return function.op("scf.while", [first._ir(), *initial], types, regions=[test, self._body])[1:]
+        function.leave(test, self._outer)
+        self._results += function.op("scf.while", [first._ir(), *initial], types, regions=[test, self._body])[1:]
 
 
 def listed(values: Any) -> list[Any]:

@@ -1,21 +1,11 @@
 """What rewritten code calls. Each construct runs as plain Python on static values, and is traced on dynamic ones."""
 
-from .branches import If, and_, choose, compare, holds, not_, or_, truth
+from .branches import If, choose, truth
 from .loops import FOREVER, Loop, call_range, listed, repeat, unlisted
+from .operators import and_, call_builtin, compare, contains, holds, not_, or_
+from .variables import read
 
 __all__ = [
-    "FOREVER",
-    "If",
-    "Loop",
-    "and_",
-    "call_range",
-    "choose",
-    "compare",
-    "holds",
-    "listed",
-    "not_",
-    "or_",
-    "repeat",
-    "truth",
-    "unlisted",
-]
+    "FOREVER", "If", "Loop", "and_", "call_builtin", "call_range", "choose", "compare", "contains", "holds", "listed",
+    "not_", "or_", "read", "repeat", "truth", "unlisted",
+]  # fmt: skip

@@ -3,24 +3,13 @@
 from __future__ import annotations
 
 import ast
-import collections
 import itertools
 from typing import Any
 
-from .jumps import lower_jumps
-from .syntax import (
-    ITEM,
-    RUNTIME,
-    SCOPES,
-    called_name,
-    code,
-    expression,
-    mutates,
-    read_before_written,
-    reads,
-    walk_scope,
-    writes,
-)
+from . import syntax
+from .names import Names
+from .operators import BUILTINS
+from .syntax import BOUND, GIVEN, RUNTIME, called_name, code, expression, walk_scope
 from .variables import Usage
 
 _IF = """
@@ -45,30 +34,33 @@ if {r}.traced:
 """
 
 
-def _has_walrus(*nodes: ast.AST) -> bool:
-    """Such an expression cannot move into a lambda, so it stays plain Python."""
-    return any(isinstance(each, ast.NamedExpr | ast.Yield | ast.Await) for each in walk_scope(nodes))
+def _is_rooted(*nodes: ast.AST) -> bool:
+    """Whether an expression cannot move into a lambda, and so stays plain Python."""
+    rooted = ast.NamedExpr | ast.Yield | ast.Await
+    return any(isinstance(each, rooted) or called_name(each) == "super" for each in walk_scope(nodes))
 
 
 class Rewriter(ast.NodeTransformer):
+    _names: Names
+
     def __init__(self) -> None:
         self._numbers = itertools.count()
-        self._reads: collections.Counter[str] = collections.Counter()
-        self._closures: list[ast.AST] = []
-        self._globals: set[str] = set()
+        self._locals: set[str] = set()  # of this function and those around it
+        self._checked: set[str] = set()
 
     def visit_ClassDef(self, node: ast.ClassDef) -> ast.ClassDef:
         return node
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.FunctionDef:
-        outer = self._reads, self._closures, self._globals
-        declarations = [each for each in walk_scope(node.body) if isinstance(each, ast.Global | ast.Nonlocal)]
-        lower_jumps(node)
-        self._reads = collections.Counter(reads(node.body))
-        self._closures = [each for each in walk_scope(node.body) if isinstance(each, SCOPES)]
-        self._globals = {name for each in declarations if isinstance(each, ast.Global) for name in each.names}
-        node.body = declarations + self._block(node.body)
-        self._reads, self._closures, self._globals = outer
+        outer = dict(vars(self))
+        self._names = names = Names(node)
+        self._locals = (self._locals | names.own | names.nonlocals) - names.globals
+        self._checked = self._checked - names.own - names.nonlocals - names.globals | names.checked
+        preamble = [f"global {name}" for name in sorted(names.globals)]
+        preamble += [f"nonlocal {name}" for name in sorted(names.nonlocals)]
+        preamble += [f"{GIVEN} = [{', '.join(syntax.parameters(node))}]"]
+        node.body = code("\n".join(preamble), node) + self._block(node.body)
+        vars(self).update(outer)
         return node
 
     def visit_Global(self, node: ast.stmt) -> ast.stmt:
@@ -78,46 +70,43 @@ class Rewriter(ast.NodeTransformer):
     visit_Nonlocal = visit_Global
 
     def _block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
-        visited = map(self.visit, statements)
-        return [each for result in visited for each in (result if isinstance(result, list) else [result])]
+        block = []
+        for statement in statements:
+            result = self.visit(statement)
+            block += result if isinstance(result, list) else [result]
+        return block
 
     def _region(self, template: str, usage: Usage) -> str:
         names = "[" + ", ".join(usage.assigned) + "]"
         return template.format(r=f"{RUNTIME}{next(self._numbers)}", rt=RUNTIME, names=names, usage=tuple(usage))
 
-    def _usage(self, block: list[ast.stmt], flag: str | None) -> Usage:
-        assigned = {name for name in writes(block) if not name.startswith(ITEM)}
-        return Usage(
-            assigned=tuple(sorted(assigned - self._globals)),
-            mentioned=tuple(sorted(assigned | {name for name in reads(block) if not name.startswith(RUNTIME)})),
-            globals=tuple(sorted(assigned & self._globals)),
-            flag=flag,
-        )
-
     def visit_If(self, node: Any) -> Any:
         if called_name(node.test) == "const_expr":
-            node.body, node.orelse = self._block(node.body), self._block(node.orelse)
+            node.test, node.body, node.orelse = self.visit(node.test), self._block(node.body), self._block(node.orelse)
             return node
-        template = self._region(_IF, self._usage(node.body + node.orelse, node.flag))
+        template = self._region(_IF, self._names.usage([node.body, node.orelse], node.flag, is_loop=False))
         return code(
             template, node, TEST=self._test(node.test), BODY=self._block(node.body), ORELSE=self._block(node.orelse)
         )
 
     def visit_For(self, node: Any) -> Any:
-        usage, inside = self._usage(node.body, node.stop), set(walk_scope(node.body))
-        exposed = read_before_written(node.body, set()) | set(reads(c for c in self._closures if c not in inside))
-        stored, called = mutates(node.body)
-        usage = usage._replace(
-            exposed=tuple(sorted(exposed.intersection(usage.assigned))),
-            read_later=tuple(sorted((self._reads - collections.Counter(reads(node.body))).keys() & usage.assigned)),
-            stored=tuple(sorted(stored)),
-            called=tuple(sorted(called)),
-        )
-        iterable = self.visit(node.iter)
-        if called_name(iterable) == "range":
-            iterable.args.insert(0, iterable.func)
-            iterable.func = expression(f"{RUNTIME}.call_range", node)
-        return code(self._region(_FOR, usage), node, ITERABLE=iterable, TARGET=node.target, BODY=self._block(node.body))
+        template = self._region(_FOR, self._names.usage([node.body], node.stop, is_loop=True))
+        is_range, iterable = called_name(node.iter) == "range", self.visit(node.iter)
+        if is_range:
+            _redirect(iterable, "call_range")
+        return code(template, node, ITERABLE=iterable, TARGET=node.target, BODY=self._block(node.body))
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> Any:
+        if not isinstance(node.target, ast.Name):
+            return self.generic_visit(node)
+        return [*code("X", node, X=self.visit(expression(node.target.id, node))), self.generic_visit(node)]
+
+    def visit_Match(self, node: ast.Match) -> Any:
+        """The names in a pattern are no ordinary reads."""
+        node.subject = self.visit(node.subject)
+        for case in node.cases:
+            case.guard, case.body = case.guard and self.visit(case.guard), self._block(case.body)
+        return node
 
     def visit_Assert(self, node: ast.Assert) -> Any:
         message = self.visit(node.msg) if node.msg else expression(repr(ast.unparse(node.test)), node)
@@ -126,9 +115,29 @@ class Rewriter(ast.NodeTransformer):
 
     # Expressions
 
+    def visit_Name(self, node: ast.Name) -> Any:
+        if not isinstance(node.ctx, ast.Load) or node.id not in self._locals:
+            return node
+        check = f", {BOUND}{node.id}, {node.id!r}" if node.id in self._checked else ""
+        return expression(f"{RUNTIME}.read(X{check})", node, X=node)
+
+    def visit_Lambda(self, node: ast.expr) -> Any:
+        outer, self._checked = self._checked, self._checked - syntax.own_names(node)
+        self.generic_visit(node)
+        self._checked = outer
+        return node
+
+    visit_ListComp = visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_Lambda
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        self.generic_visit(node)
+        if isinstance(node.func, ast.Name) and node.func.id in BUILTINS:
+            _redirect(node, "call_builtin")
+        return node
+
     def _test(self, node: ast.expr) -> ast.expr:
         """An expression of which only the truth matters, so that the operands of ``and`` need no common type."""
-        if isinstance(node, ast.BoolOp) and not _has_walrus(*node.values[1:]):
+        if isinstance(node, ast.BoolOp) and not _is_rooted(*node.values[1:]):
             return self._chain(node, [expression(f"{RUNTIME}.truth(X)", v, X=self._test(v)) for v in node.values])
         return self.visit(node)
 
@@ -138,7 +147,7 @@ class Rewriter(ast.NodeTransformer):
         return expression(f"{RUNTIME}.{name}(FIRST, lambda: REST)", node, FIRST=first, REST=rest)
 
     def visit_BoolOp(self, node: ast.BoolOp) -> Any:
-        if _has_walrus(*node.values[1:]):
+        if _is_rooted(*node.values[1:]):
             return self.generic_visit(node)
         return self._chain(node, [self.visit(value) for value in node.values])
 
@@ -148,18 +157,31 @@ class Rewriter(ast.NodeTransformer):
         return expression(f"{RUNTIME}.not_(X)", node, X=self._test(node.operand))
 
     def visit_IfExp(self, node: ast.IfExp) -> Any:
-        if _has_walrus(node.body, node.orelse):
+        if _is_rooted(node.body, node.orelse):
             return self.generic_visit(node)
         holes = {"TEST": self._test(node.test), "A": self.visit(node.body), "B": self.visit(node.orelse)}
         return expression(f"{RUNTIME}.choose(TEST, lambda: A, lambda: B)", node, **holes)
 
     def visit_Compare(self, node: ast.Compare) -> Any:
         """``a < b < c``, with ``b`` evaluated once and ``c`` only if need be."""
-        if len(node.ops) == 1 or _has_walrus(*node.comparators):
-            return self.generic_visit(node)
+        if len(node.ops) == 1 or _is_rooted(*node.comparators):
+            self.generic_visit(node)
+            return _relation(node.ops[0], node, node.left, node.comparators[0]) if len(node.ops) == 1 else node
         call = expression(f"{RUNTIME}.compare(FIRST)", node, FIRST=self.visit(node.left))
         for op, right in zip(node.ops, node.comparators, strict=True):
-            link = expression("(lambda a, b: a < b, lambda: RIGHT)", node, RIGHT=self.visit(right))
-            link.elts[0].body.ops = [op]
-            call.args.append(link)
+            relation = _relation(op, node, expression("a", node), expression("b", node))
+            call.args.append(expression("(lambda a, b: R, lambda: RIGHT)", node, R=relation, RIGHT=self.visit(right)))
         return call
+
+
+def _relation(op: ast.cmpop, at: ast.expr, left: ast.expr, right: ast.expr) -> ast.expr:
+    if not isinstance(op, ast.In | ast.NotIn):
+        return ast.copy_location(ast.Compare(left, [op], [right]), at)
+    found = expression(f"{RUNTIME}.contains(A, B)", at, A=left, B=right)
+    return found if isinstance(op, ast.In) else expression(f"{RUNTIME}.not_(X)", at, X=found)
+
+
+def _redirect(call: ast.Call, through: str) -> None:
+    """``f(x)`` becomes ``through(f, x)``."""
+    call.args.insert(0, call.func)
+    call.func = expression(f"{RUNTIME}.{through}", call)

@@ -1,207 +1,195 @@
-"""The Python state around a run-time region: recording it, putting it back, and joining two versions of it."""
+"""Snapshots of Python values: taking them, joining two of them, and putting one back.
+
+In a snapshot each container is a :class:`Node`. Anything else is an *atom*, and stands for itself. Loops over the items
+of a container run in C where they can, since an unrolled program may snapshot one long list at every step.
+"""
 
 from __future__ import annotations
 
+import collections.abc
 import copy
 import dataclasses
-import dis
 import enum
 import functools
+import itertools
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
-from ...expr import semantics
-from ...expr.enum import AddressSpace
-from ...expr.numeric import Boolean, Numeric, literal_type
-from ...expr.structure import kind_of, leaves_of, map_leaves
-from ...ir.source import is_internal
+from .atoms import Later, Mismatch, describe
 
-_OPAQUE_PACKAGES = sys.stdlib_module_names | {"flydsl", "numpy", "torch"}
-NUMBERS = (bool, int, float)
+_OPAQUE_PACKAGES = sys.stdlib_module_names | {"flydsl", "ml_dtypes", "numpy", "torch"}
+_per_type: Any = functools.lru_cache(maxsize=1024)
 
 
-class Unbound:
-    """Stands in for a variable that has no usable value after a region. Any use raises, and says why."""
-
-    _error: Exception
-
-    def __init__(self, error: Exception) -> None:
-        self.__dict__["_error"] = error
-
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise self._error
-
-    __getattr__ = __setattr__ = __repr__ = __str__ = __format__ = _refuse
-
-
-for _name in "bool call getitem setitem iter len index int float neg pos abs invert eq ne lt le gt ge".split():  # noqa: SIM905
-    setattr(Unbound, f"__{_name}__", Unbound._refuse)
-for _name in "add sub mul truediv floordiv mod pow lshift rshift and or xor".split():  # noqa: SIM905
-    setattr(Unbound, f"__{_name}__", Unbound._refuse)
-    setattr(Unbound, f"__r{_name}__", Unbound._refuse)
-
-
-class Mismatch(Exception):
-    """Two versions of a variable cannot be one run-time value."""
-
-
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Node:
-    """A value as it was at one moment. A container has the nodes of its items; anything else is an *atom*."""
+    """The contents of a container at one moment."""
 
     value: Any
-    items: dict[Any, Node] | None = None
-    is_new: bool = False  # whether `value` is only a pattern for a container yet to be made
+    keys: range | list[Any]
+    items: list[Any]
+    sources: tuple[Any, ...] = ()  # if `value` is a copy: the containers that it stands for
 
-    def atoms(self) -> Iterator[Node]:
-        if self.items is None:
-            yield self
-        for item in (self.items or {}).values():
-            yield from item.atoms()
+    @property
+    def mutable(self) -> bool:
+        return not isinstance(self.value, tuple)
 
-    def map(self, fn: Callable[[Any, bool], Any], mutable: bool = False) -> Node:
-        """The node with each atom replaced by ``fn(atom, whether it is inside a mutable container)``."""
-        if self.items is None:
-            return Node(fn(self.value, mutable))
-        mutable |= not isinstance(self.value, tuple)
-        return Node(self.value, {key: item.map(fn, mutable) for key, item in self.items.items()}, self.is_new)
+    def holding(self, items: list[Any], *sources: Any) -> Node:
+        """A node of other items: for the same container, or for a copy that stands for ``sources``."""
+        if sources and self.mutable:
+            return Node(copy.copy(self.value), self.keys, items, sources)
+        return Node(self.value, self.keys, items, self.sources)
 
-    def realize(self) -> Any:
-        """The value, with every mutable container in it set to the contents recorded here."""
-        if self.items is None:
-            return self.value
-        target, items = self.value, {key: item.realize() for key, item in self.items.items()}
-        current = _items(target) or {}
-        if (
-            current.keys() == items.keys()
-            and all(current[key] is item for key, item in items.items())
-            and not self.is_new
-        ):
-            return target
-        if isinstance(target, tuple):
-            return getattr(target, "_make", tuple)(items.values())
-        target = copy.copy(target) if self.is_new else target
-        if isinstance(target, list):
-            target[:] = items.values()
-        elif isinstance(target, types.CellType):
-            target.cell_contents = items[0]
-        else:
-            contents = target if isinstance(target, dict) else vars(target)
-            contents.clear()
-            contents.update(items)
-        return target
+    def __repr__(self) -> str:
+        size = f"of {len(self.keys)}" if isinstance(self.keys, range) else f"with the keys {self.keys}"
+        return f"a {type(self.value).__name__} {size}"
 
 
-def _items(x: Any) -> dict[Any, Any] | None:
-    if isinstance(x, tuple | list):
-        return dict(enumerate(x))
-    if isinstance(x, dict):
-        return x
-    if isinstance(x, types.CellType):
-        return {0: x.cell_contents}
-    kind = type(x)
-    own = kind.__module__.partition(".")[0] not in _OPAQUE_PACKAGES and not hasattr(kind, "_map_leaves")
-    if kind is types.SimpleNamespace or (own and not isinstance(x, type)):
-        return getattr(x, "__dict__", None)
-    return None
+def is_users(kind: type) -> bool:
+    return str(kind.__module__).partition(".")[0] not in _OPAQUE_PACKAGES and not issubclass(kind, enum.Enum | type)
 
 
-def record(x: Any, path: tuple[int, ...] = ()) -> Node:
-    items = None if id(x) in path or isinstance(x, enum.Enum) else _items(x)
-    return Node(x, items if items is None else {key: record(item, (*path, id(x))) for key, item in items.items()})
-
-
-@functools.lru_cache(maxsize=1024)
-def _rebound_cells(code: types.CodeType) -> set[str]:
-    own = {each.argval for each in dis.get_instructions(code) if each.opname == "STORE_DEREF"}
-    return own.union(*(_rebound_cells(each) for each in code.co_consts if isinstance(each, types.CodeType)))
-
-
-def closure_cells(nodes: Iterable[Node]) -> Iterator[tuple[str, types.CellType, bool]]:
-    """The bound cells that functions among these values can reach, with their names and whether any is assigned to."""
-    pending, seen = list(nodes), set()
-    while pending:
-        for atom in pending.pop().atoms():
-            function = atom.value if isinstance(atom.value, Unbound) else getattr(atom.value, "__wrapped__", atom.value)
-            if (
-                not isinstance(function, types.FunctionType)
-                or function in seen
-                or is_internal(function.__code__.co_filename)
-            ):
-                continue
-            seen.add(function)
-            for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-                if _is_bound(cell):
-                    yield name, cell, name in _rebound_cells(function.__code__)
-                    pending.append(record(cell.cell_contents))
-
-
-def _is_bound(cell: types.CellType) -> bool:
-    try:
-        cell.cell_contents  # noqa: B018
-    except ValueError:
+@_per_type
+def is_container(kind: Any) -> bool:
+    if hasattr(kind, "_map_leaves") or issubclass(kind, set | collections.deque):
         return False
-    return True
+    return issubclass(kind, tuple | list | dict | types.CellType | types.SimpleNamespace) or is_users(kind)
 
 
-def join(a: Node, b: Node, atoms: Callable[[Any, Any], Any]) -> Node:
-    """The node that has the structure of both, and ``atoms(x, y)`` for each pair of atoms."""
-    if a.items is None and b.items is None:
-        return Node(atoms(a.value, b.value))
-    if a.items is None or b.items is None or type(a.value) is not type(b.value) or a.items.keys() != b.items.keys():
-        raise Mismatch(f"{_describe(a)} and {_describe(b)}")
-    return Node(
-        a.value, {key: join(item, b.items[key], atoms) for key, item in a.items.items()}, a.value is not b.value
-    )
+@_per_type
+def _is_plain(kind: Any) -> bool:
+    """Whether its instances neither have state that may change, nor lead to any."""
+    stateful = collections.abc.Iterator | collections.abc.MutableSet | collections.abc.MutableSequence
+    runs_code = hasattr(kind, "__get__") or issubclass(kind, collections.abc.Callable)  # type: ignore[arg-type]
+    return not (is_container(kind) or issubclass(kind, stateful) or runs_code or hasattr(kind, "__array_interface__"))
 
 
-def _describe(node: Node) -> str:
-    kind = type(node.value).__name__
-    if node.items is None:
-        return kind if isinstance(node.value, Numeric) else repr(node.value)
-    return (
-        f"a {kind} of {len(node.items)}"
-        if isinstance(node.value, tuple | list)
-        else f"a {kind} with the keys {list(node.items)}"
-    )
+@_per_type
+def _declared(kind: Any, descriptor: type) -> frozenset[str]:
+    return frozenset(name for base in kind.__mro__ for name, x in vars(base).items() if isinstance(x, descriptor))
 
 
-def movable(leaf: Any) -> bool:
-    """Whether a leaf can pass through a region. A pointer to registers cannot, since it would lose its bounds."""
-    return getattr(leaf, "address_space", None) is not AddressSpace.Register
+def _contents(x: Any) -> tuple[range | list[Any], list[Any]]:
+    if isinstance(x, tuple | list):
+        return range(len(x)), list(x)
+    if isinstance(x, types.CellType):
+        return range(1), [x.cell_contents]
+    if not isinstance(x, dict):
+        slots = _declared(type(x), types.MemberDescriptorType) - {"__dict__"}
+        cached = _declared(type(x), functools.cached_property)
+        fields = {name: item for name, item in getattr(x, "__dict__", {}).items() if name not in cached}
+        x = fields | {name: getattr(x, name) for name in slots if hasattr(x, name)}
+    return list(x), list(x.values())
 
 
-def moving_leaves(atom: Any) -> list[Any]:
-    return [] if isinstance(atom, Unbound) else [leaf for leaf in leaves_of(atom) if movable(leaf)]
+def _fill(x: Any, keys: Iterable[Any], items: list[Any]) -> None:
+    if isinstance(x, list):
+        x[:] = items
+    elif isinstance(x, types.CellType):
+        x.cell_contents = items[0]
+    elif isinstance(x, dict):
+        x.clear()
+        x.update(dict(zip(keys, items, strict=True)))
+    else:
+        for name in _contents(x)[0]:
+            object.__delattr__(x, str(name))
+        getattr(x, "__dict__", {}).clear()
+        for name, item in zip(keys, items, strict=True):
+            object.__setattr__(x, name, item)
 
 
-def with_leaves(atom: Any, leaves: Iterable[Any]) -> Any:
-    fresh = iter(leaves)
-    return map_leaves(atom, lambda leaf: next(fresh) if movable(leaf) else leaf)
+class Recorder:
+    """Takes snapshots, in which a mutable container has one node however it is reached.
+
+    Attributes:
+        others: the atoms that it has met which are not plain data: functions, classes, sets, iterators.
+    """
+
+    def __init__(self) -> None:
+        self.nodes: dict[int, Any] = {}
+        self.others: list[Any] = []
+
+    def __call__(self, x: Any) -> Any:
+        if not is_container(type(x)):
+            self.others += () if _is_plain(type(x)) else (x,)
+            return x
+        if id(x) in self.nodes:
+            return self.nodes[id(x)]
+        self.nodes[id(x)] = x  # where it contains itself, it is an atom
+        self.others.append(type(x))
+        keys, items = _contents(x)
+        node = Node(x, keys, items if all(map(_is_plain, set(map(type, items)))) else list(map(self, items)))
+        self.nodes[id(x)] = node
+        if not node.mutable:
+            del self.nodes[id(x)]
+        return node
 
 
-def unchanged(x: Any, y: Any) -> bool:
-    if isinstance(x, Numeric) and isinstance(y, Numeric) and x.is_static() and y.is_static():
-        return x.dtype is y.dtype and repr(x.value) == repr(y.value)
-    return x is y or (type(x) is type(y) and type(x) in (*NUMBERS, str) and repr(x) == repr(y))
+def _where(flags: Iterable[Any]) -> Iterator[int]:
+    return itertools.compress(itertools.count(), flags)
 
 
-def agree(x: Any, y: Any) -> tuple[Any, Any]:
-    """Two atoms as values of one kind. A Python number takes the other's type, if that holds it."""
-    if type(x) in NUMBERS and type(y) in NUMBERS:
-        return tuple(semantics.unify((x, y)))
-    x, y = _adapt(x, y), _adapt(y, x)
-    comparable = bool(leaves_of(x)) or hasattr(type(x), "_map_leaves")
-    if type(x) in NUMBERS or type(y) in NUMBERS or not comparable or kind_of(x) != kind_of(y):
-        raise Mismatch(f"{_describe(Node(x))} and {_describe(Node(y))}")
-    return x, y
+def _pending(node: Node) -> Iterator[int]:
+    return _where(map({Node, Later}.__contains__, map(type, node.items)))
 
 
-def _adapt(x: Any, like: Any) -> Any:
-    if type(x) not in NUMBERS or not isinstance(like, Numeric):
-        return x
-    dtype = like.dtype
-    holds = dtype.is_float if type(x) is float else dtype(x).value == x and (dtype is not Boolean or type(x) is bool)
-    return dtype(x) if holds else literal_type(x)(x)
+def map_atoms(x: Any, fn: Callable[[Any], Any], copied: bool = False) -> Any:
+    """A snapshot with ``fn`` applied to each atom: of the same containers, or of copies."""
+    if not isinstance(x, Node):
+        return fn(x)
+    return x.holding([map_atoms(item, fn, copied) for item in x.items], *([x.value] if copied else []))
+
+
+def has_changed(x: Any, now: Any) -> bool:
+    """Whether ``now`` differs from the snapshot ``x``."""
+    if not isinstance(x, Node) or x.value is not now:
+        return x is not now
+    keys, items = _contents(now)
+    differing = _where(map(operator.is_not, x.items, items))
+    return keys != x.keys or any(has_changed(x.items[i], items[i]) for i in differing)
+
+
+def realize(x: Any, copies: list[Node]) -> Any:
+    """The value of a snapshot, with its containers set to the recorded contents. ``copies`` gains those that are."""
+    if not isinstance(x, Node):
+        return x.value if isinstance(x, Later) else x
+    items = list(x.items)
+    for i in _pending(x):
+        items[i] = realize(items[i], copies)
+    copies += [x] if x.sources else []
+    keys, current = _contents(x.value)
+    if keys == x.keys and all(map(operator.is_, current, items)):
+        return x.value
+    if not x.mutable:
+        return getattr(x.value, "_make", tuple)(items)
+    _fill(x.value, x.keys, items)
+    return x.value
+
+
+class Joiner:
+    """Joins two snapshots of one structure, with ``atoms(x, y)`` for each pair of atoms that are not one object."""
+
+    def __init__(self, atoms: Callable[[Any, Any], Any]) -> None:
+        self._atoms = atoms
+        self.joined: dict[tuple[Node, Node], Node] = {}
+
+    def __call__(self, a: Any, b: Any) -> Any:
+        if not isinstance(a, Node) and not isinstance(b, Node):
+            return a if a is b else self._atoms(a, b)
+        if not (isinstance(a, Node) and isinstance(b, Node) and _alike(a, b)):
+            raise Mismatch(f"{describe(a)} and {describe(b)}")
+        if (a, b) not in self.joined:
+            items = list(a.items)
+            others = b.items if a.keys == b.keys else [b.items[b.keys.index(key)] for key in a.keys]
+            for i in _where(map(operator.is_not, a.items, others)):
+                items[i] = self(items[i], others[i])
+            same = a.value is b.value
+            self.joined[a, b] = Node(a.value, a.keys, items) if same else a.holding(items, a.value, b.value)
+        return self.joined[a, b]
+
+
+def _alike(a: Node, b: Node) -> bool:
+    return type(a.value) is type(b.value) and (a.keys == b.keys or set(a.keys) == set(b.keys))

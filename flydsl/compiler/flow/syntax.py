@@ -8,10 +8,17 @@ from typing import Any
 
 RUNTIME = "_fly_"  # the name of the `regions` module in rewritten code, and the prefix of every generated name
 RESULT = f"{RUNTIME}result"
+RETURNED = f"{RUNTIME}returned"
+GIVEN = f"{RUNTIME}given"  # the function's arguments
+BOUND = f"{RUNTIME}bound_"  # the prefix of the flags that say whether a variable has been assigned
 ITEM = f"{RUNTIME}item"  # the prefix of the names that hold a loop's item until its target is assigned
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
-_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_JUMPS = (ast.Break, ast.Continue, ast.Return, ast.Raise)
 _READ_ONLY_METHODS = {"copy", "count", "get", "index", "items", "keys", "values"}
+
+Path = tuple[str | None, ...]  # a variable's name, then attributes and keys
+ANY_ITEM, METHOD = None, "()"
 
 
 def code(template: str, at: Any, **holes: Any) -> list[Any]:
@@ -55,20 +62,52 @@ def walk_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
             pending += ast.iter_child_nodes(node)
 
 
+def parameters(function: Any) -> list[str]:
+    given = function.args
+    return [
+        each.arg for each in (*given.posonlyargs, *given.args, *given.kwonlyargs, given.vararg, given.kwarg) if each
+    ]
+
+
+def declared(body: Iterable[ast.AST], kind: Any) -> set[str]:
+    """The names in a function's ``global`` or ``nonlocal`` statements."""
+    return {name for node in walk_scope(body) if isinstance(node, kind) for name in node.names}
+
+
+def own_names(node: Any) -> set[str]:
+    """The names that are private to a function, a lambda or a comprehension."""
+    if isinstance(node, COMPREHENSIONS):
+        return writes(each.target for each in node.generators)
+    if isinstance(node, ast.FunctionDef):
+        return {*parameters(node), *writes(node.body, nested=False)} - declared(node.body, ast.Nonlocal)
+    return set(parameters(node)) if isinstance(node, ast.Lambda) else set()
+
+
 def reads(nodes: Iterable[ast.AST]) -> Iterator[str]:
-    """Each occurrence of a name that is read, in nested functions too."""
-    for top in nodes:
-        for node in ast.walk(top):
-            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
-                yield node.id
-            elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+    """Each occurrence of a name of this scope, or of an outer one, that is read. Nested functions count."""
+    pending = list(nodes)
+    while pending:
+        node: Any = pending.pop()
+        if isinstance(node, ast.Name):
+            yield from [node.id] * isinstance(node.ctx, ast.Load)
+        elif isinstance(node, (*SCOPES, *COMPREHENSIONS)):
+            own = own_names(node)  # which do not hide the first iterable, or default arguments
+            yield from reads([node.generators[0].iter] if isinstance(node, COMPREHENSIONS) else _defaults(node))
+            yield from (name for name in reads(ast.iter_child_nodes(node)) if name not in own)
+        else:
+            if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
                 yield node.target.id
+            pending += ast.iter_child_nodes(node)
 
 
-def writes(nodes: Iterable[ast.AST]) -> set[str]:
-    """The names of this scope that are bound."""
+def _defaults(node: Any) -> list[ast.AST]:
+    return [] if isinstance(node, ast.ClassDef) else [node.args]
+
+
+def writes(nodes: Iterable[ast.AST], nested: bool = True) -> set[str]:
+    """The names that are bound: in this scope, and through ``nonlocal`` by the functions ``nested`` in it."""
     found = list(walk_scope(nodes))
-    private = {n for c in found if isinstance(c, _COMPREHENSIONS) for g in c.generators for n in ast.walk(g.target)}
+    private = {n for c in found if isinstance(c, COMPREHENSIONS) for g in c.generators for n in ast.walk(g.target)}
     names = set()
     for node in found:
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load) and node not in private:
@@ -77,30 +116,28 @@ def writes(nodes: Iterable[ast.AST]) -> set[str]:
             names.add(node.asname or node.name.partition(".")[0])
         elif isinstance(node, ast.FunctionDef | ast.ClassDef | ast.MatchAs | ast.MatchStar) and node.name:
             names.add(node.name)
+        if nested and isinstance(node, ast.FunctionDef):
+            names |= writes(node.body) - own_names(node) - declared(node.body, ast.Global)
     return names
 
 
-def mutates(nodes: Iterable[ast.AST]) -> tuple[set[str], set[str]]:
-    """The names that are stored into by subscript or attribute, and those that have a method called on them."""
-    stored: set[str] = set()
-    called: set[str] = set()
+def stores(nodes: Iterable[ast.AST]) -> set[Path]:
+    """The items and attributes that are assigned, and those that have a method called on them."""
+    found = set()
     for node in (each for top in nodes for each in ast.walk(top)):
-        root: Any
+        place: Any
         if isinstance(node, ast.Subscript | ast.Attribute) and not isinstance(node.ctx, ast.Load):
-            root, names = node, stored
-        elif (
-            isinstance(node, ast.Call)
-            and isinstance(node.func, ast.Attribute)
-            and node.func.attr not in _READ_ONLY_METHODS
-        ):
-            root, names = node.func, called
+            place, path = node, list[str | None]()
+        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+            place, path = None if node.func.attr in _READ_ONLY_METHODS else node.func.value, [METHOD]
         else:
             continue
-        while isinstance(root, ast.Subscript | ast.Attribute):
-            root = root.value
-        if isinstance(root, ast.Name):
-            names.add(root.id)
-    return stored, called
+        while isinstance(place, ast.Subscript | ast.Attribute):
+            key = place.attr if isinstance(place, ast.Attribute) else getattr(place.slice, "value", None)
+            place, path = place.value, [key if isinstance(key, str) else ANY_ITEM, *path]
+        if isinstance(place, ast.Name):
+            found.add((place.id, *path))
+    return found
 
 
 def read_before_written(block: Sequence[ast.stmt], bound: set[str]) -> set[str]:
@@ -109,19 +146,23 @@ def read_before_written(block: Sequence[ast.stmt], bound: set[str]) -> set[str]:
     for node in block:
         if isinstance(node, ast.If):
             exposed |= set(reads([node.test])) - bound
-            then, otherwise = set(bound), set(bound)
-            exposed |= read_before_written(node.body, then) | read_before_written(node.orelse, otherwise)
-            bound |= then & otherwise
-        elif isinstance(node, ast.For):
-            exposed |= set(reads([node.iter])) - bound | read_before_written(node.body, bound | writes([node.target]))
+            arms = [(node.body, set(bound)), (node.orelse, set(bound))]
+            for arm, names in arms:
+                exposed |= read_before_written(arm, names)
+            going_on = [names for arm, names in arms if not (arm and isinstance(arm[-1], _JUMPS))]
+            bound |= set.intersection(*going_on) if going_on else set()
+        elif isinstance(node, ast.For | ast.While):
+            head, target = (node.iter, writes([node.target])) if isinstance(node, ast.For) else (node.test, set())
+            exposed |= set(reads([head])) - bound | read_before_written(node.body, bound | target)
+            exposed |= read_before_written(node.orelse, set(bound))
         elif isinstance(node, ast.With):
-            exposed |= set(reads(node.items)) - bound | read_before_written(node.body, bound)
-        elif isinstance(node, ast.FunctionDef):
-            own = writes(node.body) | {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)}
-            exposed |= set(reads([node])) - own - bound
-            bound.add(node.name)
+            exposed |= set(reads(node.items)) - bound
+            bound |= writes(node.items)
+            exposed |= read_before_written(node.body, bound)
         else:
             exposed |= set(reads([node])) - bound
             if isinstance(node, ast.Assign):
                 bound |= writes(node.targets)
+            elif isinstance(node, ast.FunctionDef) or (isinstance(node, ast.AnnAssign) and node.value):
+                bound |= writes([node], nested=False)
     return exposed

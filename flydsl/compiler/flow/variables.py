@@ -1,98 +1,126 @@
-"""The variables around a run-time region, and the values that come out of it."""
+"""The variables around a run-time region."""
 
 from __future__ import annotations
 
-from types import FrameType
+from types import CellType, FrameType
 from typing import Any, NamedTuple
 
-from ...errors import CompileError
+from ...expr.numeric import Boolean
 from ...ir import builder
-from ...ir.builder import Value
-from . import state
-from .state import Mismatch, Node, Unbound, moving_leaves, record, with_leaves
-from .syntax import RESULT, RUNTIME
+from .aliases import Aliases
+from .atoms import Mismatch, Unbound
+from .hidden import Surroundings
+from .state import Node, Recorder, is_container, realize
+from .syntax import GIVEN, RESULT, RUNTIME, Path
 
 
 class Usage(NamedTuple):
     """What a statement does with the names of its function."""
 
-    assigned: tuple[str, ...]
-    mentioned: tuple[str, ...]
-    globals: tuple[str, ...]  # those that it assigns
-    flag: str | None  # of an if: set in an arm that has jumped. Of a loop: set to end it
+    assigned: tuple[str, ...] = ()  # those whose values may be read afterwards
+    temporary: tuple[str, ...] = ()  # the other assigned names
+    mentioned: tuple[str, ...] = ()  # the names that are only read, and globals
     exposed: tuple[str, ...] = ()  # assigned, and perhaps read before that
-    read_later: tuple[str, ...] = ()  # assigned, and read outside the statement
-    stored: tuple[str, ...] = ()  # stored into, by subscript or attribute
-    called: tuple[str, ...] = ()  # has a method called on it
+    checked: tuple[str, ...] = ()  # assigned, and somewhere in the function perhaps read before they are bound
+    flag: str | None = None  # of an if: set in an arm that has jumped. Of a loop: set to end it
+    stores: tuple[Path, ...] = ()  # of a loop: the items and attributes that it visibly changes
+    cleans_up: bool = False  # whether the function has a `finally`, which reads variables after a return
 
 
 class Variables:
-    """The variables that a statement can see or change: locals that it names, and cells of the functions among them."""
+    """All that a statement can change: the names that it assigns, and the containers and cells that it can reach.
 
-    def __init__(self, frame: FrameType, usage: Usage, what: str) -> None:
-        if usage.globals:
-            raise CompileError(f"the global {usage.globals[0]} cannot be assigned inside a run-time {what}")
-        self._frame, self._usage, self.what = frame, usage, f"the run-time {what} on line {frame.f_lineno}"
-        self._cells: dict[str, Any] = {}
-        self.rebound = set(usage.assigned)
-        found, shared = self.record(), frame.f_code.co_cellvars + frame.f_code.co_freevars
-        for name, cell, rebound in state.closure_cells(found.values()):
-            if not (name in usage.assigned and name in shared):
-                key = next((key for key, each in self._cells.items() if each is cell), f"{name} {len(self._cells)}")
-                self._cells[key] = cell
-                self.rebound |= {key} if rebound else set()
+    Attributes:
+        rebound: the keys, in a snapshot, of the cells that functions may assign to.
+    """
 
-    def record(self) -> dict[str, Node]:
-        values = self._frame.f_locals
-        found = {name: values[name] for name in self._usage.mentioned if name in values} | self._cells
-        return {name: record(value) for name, value in found.items() if not isinstance(value, Unbound)}
+    def __init__(self, frame: FrameType, usage: Usage, what: str, *reached: Any) -> None:
+        self.frame, self.usage, self.what = frame, usage, f"the run-time {what} on line {frame.f_lineno}"
+        self._around = around = Surroundings()
+        values = frame.f_locals
+        self._fixed: dict[str, Any] = {}  # a key is a variable's name, and after a space whatever makes it unique
+        for name in (*usage.mentioned, *usage.assigned):
+            if name in values:
+                self._add(name, values[name])
+        self._add("", reached)
+        around.watch(frame.f_globals, [name for name in usage.mentioned if name not in values])
+        around.explore()
+        cells = {f"{name} {key}": cell for key, (name, cell) in around.cells.items() if not self._assigns(name, cell)}
+        self._fixed |= cells
+        self.rebound = list(cells)
 
-    def bind(self, nodes: dict[str, Node]) -> list[Any]:
+    def _add(self, name: str, value: Any) -> None:
+        """Each container gets a key of its own, since a name that leads to it now may not do so later."""
+        nodes = self._around.record.nodes
+        known, snapshot = len(nodes), self._around.record(value)
+        self._around.explore()
+        if isinstance(snapshot, Node) and name in self.usage.mentioned:
+            self._fixed[name] = value
+        label = name if isinstance(snapshot, Node) else ""
+        self._fixed |= {f"{label} {key}": nodes[key].value for key in list(nodes)[known:]}
+
+    def _assigns(self, name: str, cell: CellType) -> bool:
+        """Whether a cell is the very variable that the statement assigns, and not a namesake."""
+        contents = cell.cell_contents
+        if name not in self.usage.assigned or self.frame.f_locals.get(name, cell) is not contents:
+            return False
+        cell.cell_contents = cell
+        same = self.frame.f_locals[name] is cell
+        cell.cell_contents = contents
+        return same
+
+    def record(self) -> dict[str, Any]:
+        """A snapshot of each variable that is bound."""
+        values, record = self.frame.f_locals, Recorder()
+        bound = {name: values[name] for name in self.usage.assigned if name in values}
+        bound = {name: x for name, x in bound.items() if not isinstance(x, Unbound) or x.lost}
+        return {name: record(x) for name, x in (bound | self._fixed).items()}
+
+    def check(self) -> None:
+        self._around.check(self.what)
+
+    def bind(self, snapshots: dict[str, Any]) -> list[Any]:
         """Put containers back as recorded, and return the values of the assigned names."""
-        values = {name: node.realize() for name, node in nodes.items()}
-        reason = "has no value on some path through " + self.what + "; give it one beforehand"
-        return [
-            values[name] if name in values else Unbound(UnboundLocalError(f"{_label(name)} {reason}"))
-            for name in self._usage.assigned
-        ]
+        copies: list[Node] = []
+        self.values = values = {name: realize(snapshot, copies) for name, snapshot in snapshots.items()}
+        if copies:
+            changing = {*self.usage.assigned, *self.usage.temporary}
+            others = [name for name in self.frame.f_locals if name == GIVEN or not name.startswith(RUNTIME)]
+            kept = [values.get(name) for name in self.usage.assigned if not name.startswith(RUNTIME)]
+            Aliases.current().add(copies, self.reached(set(others) - changing, kept), self.what)
+        return [values[name] if name in values else self.unbound(name, lost=False) for name in self.usage.assigned]
 
-    def conflict(self, name: str, mismatch: Mismatch) -> TypeError:
-        return TypeError(f"{_label(name)} must keep its type and structure through {self.what}, but is both {mismatch}")
+    def reached(self, names: Any, *more: Any) -> dict[int, Any]:
+        """The mutable containers that some local variables lead to, by ``id``."""
+        record, values = Recorder(), self.frame.f_locals
+        record((*map(values.get, names), *more))
+        return record.nodes
+
+    def unbound(self, name: str, lost: bool = True) -> Unbound:
+        message = f"{_label(name)} has no value on some path through {self.what}; give it one beforehand"
+        return Unbound(UnboundLocalError, message, lost)
+
+    def conflict(self, name: str, mismatch: Mismatch, deferred: bool) -> Unbound:
+        """Raise for a variable whose versions disagree; or if it is ``deferred``, when it is next read."""
+        message = f"{_label(name)} must keep its type and structure through {self.what}, but is both {mismatch}"
+        if not deferred or name not in self.usage.assigned or name.startswith(RUNTIME):
+            raise TypeError(message) from None
+        return Unbound(TypeError, message)
 
 
 def _label(name: str) -> str:
-    return (
-        "the returned value"
-        if name == RESULT
-        else "a carried value"
-        if name.startswith(RUNTIME)
-        else repr(name.split()[0])
-    )
+    name = name.partition(" ")[0]
+    if name == RESULT:
+        return "the returned value"
+    return repr(name) if name and not name.startswith(RUNTIME) else "a carried value"
 
 
-def zero(type: str) -> Value:
-    """A placeholder on a path where a variable is never read."""
-    return builder.op("llvm.mlir.zero", (), type)
-
-
-class Later(NamedTuple):
-    """An atom whose leaves are results of an operation that does not exist yet."""
-
-    atom: Any
-    first: int  # the number of its first result
-    like: list[tuple[Any, ...]]  # for each leaf, what flows into it
-
-
-def resolve(node: Node, results: list[Value]) -> Node:
-    def atom(x: Any, _: bool) -> Any:
-        if not isinstance(x, Later):
-            return x
-        leaves = zip(moving_leaves(x.atom), results[x.first :], x.like, strict=False)
-        return with_leaves(x.atom, [leaf._holding(value, like) for leaf, value, like in leaves])
-
-    return node.map(atom)
-
-
-def partly_bound() -> set[str]:
-    """The names that some iterations of the innermost run-time loop jump past before they are bound."""
-    return builder.current().state.setdefault(partly_bound, set())
+def read(value: Any, bound: Any = True, name: str = "") -> Any:
+    """Every read of a local variable passes through here. ``bound`` says whether this thread has assigned it."""
+    if type(value) is Unbound:
+        raise value.error(value.message)
+    if isinstance(bound, Boolean):
+        bound.require(f"the variable {name!r} is read before it has a value")
+    if is_container(type(value)) and builder.tracing() and (aliases := builder.current().state.get(Aliases)):
+        aliases.check(value)
+    return value

@@ -1,0 +1,114 @@
+"""State that a region can change without naming it, or that cannot be carried. The one is found; the other watched."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dis
+import functools
+import gc
+import itertools
+import operator
+import types
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ...errors import CompileError
+from ...ir.source import is_internal
+from .atoms import unchanged
+from .state import Recorder, has_changed, is_users
+
+_LARGEST_WATCHED_ARRAY = 1 << 16  # bytes
+
+
+class Surroundings:
+    """What can be reached from some values, through the functions among them too.
+
+    Attributes:
+        record: has met every container that may be carried.
+        cells: the cells that those functions assign to, by ``id``, with their names.
+    """
+
+    def __init__(self) -> None:
+        self.record, self._outside = Recorder(), Recorder()
+        self.cells: dict[int, tuple[str, types.CellType]] = {}
+        self._names: dict[tuple[int, str], tuple[Mapping[str, Any], Any]] = {}
+        self._opaque: list[tuple[Any, list[Any]]] = []
+        self._seen: dict[int, Any] = {}
+
+    def watch(self, namespace: Mapping[str, Any], names: Iterable[str]) -> None:
+        """These globals or class attributes, and all that they hold, must not change."""
+        for name in names:
+            if (id(namespace), name) not in self._names:
+                self._names[id(namespace), name] = namespace, self._outside(namespace.get(name))
+
+    def explore(self) -> None:
+        while pending := self.record.others or self._outside.others:
+            x = pending.pop()
+            if id(x) not in self._seen:
+                self._seen[id(x)] = x
+                self._follow(x, self.record if pending is self.record.others else self._outside)
+
+    def _follow(self, x: Any, record: Recorder) -> None:
+        if isinstance(x, types.FunctionType):
+            self._follow_function(x)
+        elif isinstance(x, type):
+            for base in filter(is_users, x.__mro__):
+                self.watch(vars(base), [name for name, v in vars(base).items() if name[:2] != "__" or callable(v)])
+        elif isinstance(x, functools.partial):
+            record((x.func, x.args, x.keywords))
+        elif (state := _state(x)) is not None:
+            self._opaque.append((x, state))
+        else:
+            for link in ("__self__", "__func__", "__wrapped__", "fget", "fset"):
+                record(getattr(x, link, None))
+
+    def _follow_function(self, function: types.FunctionType) -> None:
+        code = function.__code__
+        if not is_internal(code.co_filename):
+            self.watch(function.__globals__, _names(code, "LOAD_GLOBAL", "STORE_GLOBAL"))
+        elif code.co_name != "<lambda>":  # the operands of a chained comparison are behind one of ours
+            return
+        self.record(function.__defaults__)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # it is unbound
+                self.record(cell.cell_contents)
+                if name in _names(code, "STORE_DEREF"):
+                    self.cells[id(cell)] = name, cell
+
+    def check(self, what: str) -> None:
+        """Raise if anything has changed that cannot be carried."""
+        for (_, name), (namespace, snapshot) in self._names.items():
+            if has_changed(snapshot, namespace.get(name)):
+                raise CompileError(
+                    f"{name!r} is a global or a class's, so it cannot change inside {what}; use a local variable"
+                )
+        for x, before in self._opaque:
+            now = _state(x) or []
+            if len(now) != len(before) or not all(map(unchanged, before, now)):
+                raise CompileError(
+                    f"a {type(x).__name__} from outside {what} cannot change inside it; use a list, a dict or a tensor"
+                )
+
+
+@functools.lru_cache(maxsize=4096)
+def _names(code: types.CodeType, *instructions: str) -> set[str]:
+    own = {each.argval for each in dis.get_instructions(code) if each.opname in instructions}
+    return own.union(*(_names(each, *instructions) for each in code.co_consts if isinstance(each, types.CodeType)))
+
+
+def _state(x: Any) -> list[Any] | None:
+    """Values that change whenever a mutable object does, if it is of a kind that has any."""
+    if isinstance(x, np.ndarray):
+        return [x.tobytes()] if x.nbytes <= _LARGEST_WATCHED_ARRAY else []
+    if isinstance(x, set | collections.deque | bytearray):
+        return list(x)
+    if isinstance(x, itertools.cycle):  # it shows no position, so it counts as moved
+        return [object()]
+    if not isinstance(x, Iterator):
+        return None
+    frame = getattr(x, "gi_frame", None)
+    parts = [_state(part) or [] if isinstance(part, Iterator) else [part] for part in gc.get_referents(x)]
+    return [repr(x), operator.length_hint(x), frame and frame.f_lasti, *itertools.chain(*parts)]

@@ -15,6 +15,7 @@ from . import console
 
 _SCALARS = {"f16": "half", "bf16": "bfloat", "f32": "float", "f64": "double", "index": "i64"}
 _POINTERS = {types.SHARED: "ptr addrspace(3)", types.GLOBAL: "ptr addrspace(1)"}
+_LONGEST_RUN = 256
 C_NAMES = {"powf": "pow"}  # where MLIR's name is not the C library's
 
 
@@ -38,6 +39,12 @@ class Lowering(Code):
     op: Op  # the operation being emitted
     has_16_bit_fma = False  # in hardware; LLVM's stand-in rounds twice
     root: Val | None = None  # the argument that its address was derived from, where that is known
+    _accesses = 0
+
+    def count_access(self) -> bool:
+        """Whether it is time to cut a run of accesses, since some of LLVM's passes take the square of its length."""
+        self._accesses += 1
+        return self._accesses % _LONGEST_RUN == 0
 
     def check(self, condition: Val, message: str, *details: Operand) -> None:
         """Enforce a condition, where the target can."""

@@ -103,6 +103,8 @@ class _Thread(Lowering, Machine):
         if address.type == "ptr":  # registers, whose bounds the tracer checks
             return address
         self._note_site()
+        if self.count_access():  # a branch that is never taken, but that LLVM cannot remove
+            self.require(self.thread.done.eq(0), "a thread ran on after it had exited")
         return self.memory(address, (bits_of(type) + 7) // 8, align)
 
     def load(self, address: Val, type: str, align: int) -> Val:

@@ -91,10 +91,15 @@ class _Kernel(Lowering, Ptx):
     def math(self, name: str, operands: Sequence[Val], flags: str) -> Val:
         return maths.evaluate(self, name, operands, approximate="afn" in flags or "fast" in flags)
 
+    def _before_access(self, address: Val) -> None:
+        if address.type != "ptr" and self.count_access():  # no instruction; LLVM only merges no accesses across it
+            self.do('call void asm sideeffect "", ""() nounwind memory(inaccessiblemem: readwrite)')
+
     # A register tensor is accessed a word at a time, so that it dissolves into 32-bit registers and not into one long
     # vector. Other memory is accessed as words where it can be, since LLVM widens those best.
 
     def load(self, address: Val, type: str, align: int) -> Val:
+        self._before_access(address)
         word, count = _words(type, align)
         if not count:
             return address.load(type, align)
@@ -103,6 +108,7 @@ class _Kernel(Lowering, Ptx):
         return self.vector([(address + 4 * i).load(word, 4) for i in range(count)]).bitcast(type)
 
     def store(self, address: Val, value: Val, align: int) -> None:
+        self._before_access(address)
         word, count = _words(value.type, align)
         if not count:
             return address.store(value, align)

@@ -12,6 +12,7 @@ import collections
 import contextlib
 import dis
 import functools
+import gc
 import importlib.util
 import inspect
 import keyword
@@ -25,9 +26,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .conditions import Source, attempt, is_frozen, require, static_key
+from .tripwire import FUNCTION_FIELDS, Tripwire, can_watch
 
-Guard = Callable[[Source], str]  # writes a condition, in which `self` is the method's instance
-
+_WORTH_A_TRIPWIRE = 24  # guards; fewer are quicker to check one by one
 _TRUSTED = {"flydsl", "torch", "numpy", "ml_dtypes", "pytest", "_pytest"}
 _REFLECTION = {"getattr", "hasattr", "vars", "__dict__", "__getattribute__", "attrgetter", "asdict", "astuple"}
 _STANDARD_LIBRARY = inspect.__file__.rpartition("inspect.py")[0]
@@ -43,6 +44,14 @@ _WRAPPERS = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
+
+
+class _Guard(NamedTuple):
+    write: Callable[[Source], str]  # a condition, in which `self` is the method's instance
+    storage: tuple[
+        Any, ...
+    ]  # dicts or a function, of which one must change before it fails; empty if that is not known
+    was_unset: bool
 
 
 class _Names(NamedTuple):
@@ -107,11 +116,21 @@ def _contents(array: Any) -> Hashable:
     return array.shape, array.dtype, zlib.crc32(array.tobytes())
 
 
+def _storage(owner: Any, name: Any) -> tuple[Any, ...]:
+    if type(owner) is type:  # `vars` of a class is a proxy, which refers to the dict
+        found = tuple(gc.get_referents(*(vars(base) for base in owner.__mro__[:-1])))
+    elif type(owner) is types.ModuleType:
+        found = (vars(owner),)
+    else:
+        found = (owner,) if type(owner) is dict or name in FUNCTION_FIELDS else ()
+    return found if all(map(can_watch, found)) else ()
+
+
 class _Search:
-    """``guards`` maps each place, an owner's identity and a name in it, to its guard and the value found there."""
+    """``guards`` maps each place, an owner's identity and a name in it, to its guard."""
 
     def __init__(self, roots: Iterable[Any], instance: Any) -> None:
-        self.guards: dict[tuple[int, Any], tuple[Guard, Any]] = {}
+        self.guards: dict[tuple[int, Any], _Guard] = {}
         self.stored: set[str] = set()
         self._instance, self._queue = instance, [*roots, instance]
         self._attributes: set[str] = set()
@@ -125,10 +144,6 @@ class _Search:
             while self._queue:
                 self._visit(self._queue.pop())
 
-    def was_unset(self, place: tuple[int, Any]) -> bool:
-        value = self.guards.get(place, (None, None))[1]
-        return value is None or value is _MISSING
-
     def _bind(self, owner: Any, name: Any, path: str, value: Any, *keys: Any) -> None:
         """Guard that ``path``, a format for the names of ``owner`` and ``keys``, still leads to ``value``."""
         if (id(owner), name) in self.guards:
@@ -139,7 +154,7 @@ class _Search:
             expression = path.format("self" if held is None else source(held), *map(source, keys))
             return source.equals(expression, value) if by_value else f"{expression} is {source(value)}"
 
-        self.guards[id(owner), name] = guard, value
+        self.guards[id(owner), name] = _Guard(guard, _storage(held, name), value is None)
         self._queue.append(value)
 
     def _hold(self, owner: Any, name: Any, condition: str, *values: Any) -> None:
@@ -148,7 +163,7 @@ class _Search:
         def guard(source: Source) -> str:
             return condition.format("self" if held is None else source(held), *map(source, values))
 
-        self.guards.setdefault((id(owner), name), (guard, _MISSING))
+        self.guards.setdefault((id(owner), name), _Guard(guard, _storage(held, name), True))
 
     def _visit(self, value: Any) -> None:
         kind, torch = type(value), sys.modules.get("torch")
@@ -274,18 +289,25 @@ def _is_own_method(method: Any) -> bool:
     return not (generated or _is_trusted(module))
 
 
+def _all_of(guards: Iterable[_Guard]) -> Callable[..., bool]:
+    source = Source()
+    return source.define("self=None", [*attempt([require(guard.write(source) for guard in guards)]), "return True"])
+
+
 class Guards:
     """Conditions under which a trace would come out the same again."""
 
-    def __init__(self, guards: Iterable[Guard]) -> None:
+    def __init__(self, guards: Iterable[_Guard]) -> None:
         self._guards = list(guards)
-        source = Source()
-        self.hold: Callable[[Any], bool] = source.define(
-            "self", [*attempt([require(self.write(source))]), "return True"]
-        )
+        wired = [guard for guard in self._guards if guard.storage]
+        if len(wired) >= _WORTH_A_TRIPWIRE:
+            holds = Tripwire((each for guard in wired for each in guard.storage), _all_of(wired)).holds
+            self._guards = [guard for guard in self._guards if not guard.storage]
+            self._guards.append(_Guard(lambda source: f"{source(holds)}()", (), False))
+        self.hold = _all_of(self._guards)
 
     def write(self, source: Source) -> list[str]:
-        return [guard(source) for guard in self._guards]
+        return [guard.write(source) for guard in self._guards]
 
 
 def watch(trace: Callable[[], Any], roots: list[Any], instance: Any) -> tuple[Any, Guards]:
@@ -293,21 +315,23 @@ def watch(trace: Callable[[], Any], roots: list[Any], instance: Any) -> tuple[An
     before = _Search(roots, instance)
     result = trace()
     after = _Search(roots, instance)
-    guards = {place: guard for place, (guard, _) in (after.guards | before.guards).items()}
+    guards = after.guards | before.guards
     found = Guards(guards.values())
     return result, found if found.hold(instance) else Guards(_without_side_effects(guards, before, after, instance))
 
 
-def _without_side_effects(guards: dict[Any, Guard], before: _Search, after: _Search, instance: Any) -> Iterator[Guard]:
+def _without_side_effects(
+    guards: dict[Any, _Guard], before: _Search, after: _Search, instance: Any
+) -> Iterator[_Guard]:
     """What a trace changes itself, such as a counter, is no input of it: it would be traced again for ever."""
-    changed = {place for place, guard in guards.items() if not Guards([guard]).hold(instance)}
+    changed = {place for place, guard in guards.items() if not _all_of([guard])(instance)}
     for place, guard in guards.items():
         owner, name = place
         if (owner, "[]") in changed and (isinstance(name, int) or place not in before.guards):
             continue  # an item of a list that grows, or one that the trace has added
         if place not in changed:
             yield guard
-        elif name != "[]" and name in after.stored and place in after.guards and before.was_unset(place):
-            yield after.guards[place][0]  # initialised on first use
+        elif name != "[]" and name in after.stored and place in after.guards and guard.was_unset:
+            yield after.guards[place]  # initialised on first use
         elif isinstance(name, str) and name != "[]" and name not in after.stored:
             yield guard  # changed by another thread, so the next call traces again

@@ -15,6 +15,7 @@ import torch
 
 import flydsl.compiler as flyc
 import flydsl.expr as fx
+from flydsl.compiler import guards, tripwire
 
 SCALE = 2
 
@@ -150,12 +151,26 @@ CHANGES = [
 
 
 @pytest.mark.parametrize("read, change", CHANGES)
-def test_every_way_to_an_outside_value(read, change, monkeypatch):
+@pytest.mark.parametrize("tripwire_from", [1, 10**6])
+def test_every_way_to_an_outside_value(read, change, tripwire_from, monkeypatch):
+    monkeypatch.setattr(guards, "_WORTH_A_TRIPWIRE", tripwire_from)
     settings = module(f"{SETUP}\ndef read(): return {read}", monkeypatch)
     probe = Probe(lambda: settings.read())
     assert probe() == 1
     exec(change, vars(settings))
     assert probe() == 2
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="dicts have no stamp")
+def test_a_tripwire_asks_only_after_a_change():
+    table, function, answers = {"a": 1}, lambda x=0: x, [True]
+    wire = tripwire.Tripwire([table, function], answers.pop)
+    assert wire.holds() and wire.holds()
+    changes = [lambda: table.update(a=2), lambda: table.update(b=1), table.popitem, table.clear]
+    for change in changes + [lambda i=i: setattr(function, "__defaults__", (i,)) for i in range(3)]:
+        change()
+        answers += True, False
+        assert [wire.holds(), wire.holds(), wire.holds()] == [False, True, True] and not answers
 
 
 def test_an_environment_variable_that_the_trace_reads(monkeypatch):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from types import CodeType, FrameType, TracebackType
 
 from .. import environment
-from ..ir.source import Site, is_internal
+from ..ir.source import Site, is_users
 
 WITHOUT_SOURCE: weakref.WeakSet[CodeType] = weakref.WeakSet()  # decorated functions that could not be rewritten
 
@@ -15,7 +15,7 @@ WITHOUT_SOURCE: weakref.WeakSet[CodeType] = weakref.WeakSet()  # decorated funct
 def for_user(error: Exception) -> Exception:
     """Drop this package's frames from the traceback. If the error is this package's, name the user's line in it."""
     entries = list(_entries(error.__traceback__))
-    own = [entry for entry in entries if not is_internal(entry.tb_frame.f_code.co_filename)]
+    own = [entry for entry in entries if is_users(entry.tb_frame.f_code)]
     raised_here = own and (own[-1] is not entries[-1] or isinstance(error, RecursionError))
     if raised_here and len(error.args) == 1 and isinstance(error.args[0], str) and not hasattr(error, "_site"):
         site = error._site = Site(own[-1].tb_frame.f_code.co_filename, own[-1].tb_lineno)  # type: ignore[attr-defined]
@@ -48,4 +48,4 @@ def _explanations(error: Exception, frame: FrameType, line: str) -> Iterator[str
         )
     for name in dict.fromkeys(re.findall(r"\w+", line)):
         if origin := getattr(getattr(frame.f_locals.get(name), "_value", None), "origin", None):
-            yield f"{name!r} is a run-time value because it {origin}"
+            yield f"{name!r} is a run-time value because it depends on {origin}"

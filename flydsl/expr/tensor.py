@@ -35,7 +35,6 @@ __all__ = [
     "memref_load", "memref_load_vec", "memref_store", "memref_store_vec",
 ]  # fmt: skip
 
-MAX_REGISTER_BYTES = 1 << 19  # the local memory of a GPU thread
 _REGISTER_ALIGNMENT = 16
 
 
@@ -217,8 +216,9 @@ def storage_bytes(shape_or_layout: Any, dtype: NumericMeta) -> tuple[Any, int]:
 def make_rmem_tensor(shape_or_layout: Any, dtype: NumericMeta) -> Tensor:
     """Uninitialised storage of the thread's own. A shape is laid out column-major."""
     layout, nbytes = storage_bytes(shape_or_layout, dtype)
-    if nbytes > MAX_REGISTER_BYTES:
-        raise ValueError(f"a register tensor has at most {MAX_REGISTER_BYTES} bytes, but {layout.text} takes {nbytes}")
+    if nbytes > builder.MAX_REGISTER_BYTES:
+        limit = builder.MAX_REGISTER_BYTES
+        raise ValueError(f"a register tensor has at most {limit} bytes, but {layout.text} takes {nbytes}")
     base = builder.current().registers(nbytes)
     return Tensor(Pointer(dtype, AddressSpace.Register, base, _REGISTER_ALIGNMENT, _extent=nbytes), layout)
 

@@ -9,11 +9,12 @@ from typing import Any
 
 from ..errors import CompileError
 from .bindings import mlir
-from .source import Site, user_site
+from .source import Site, user_line, user_site
 from .target import GPUTarget
 from .types import REGISTER, Syntax, attribute_text
 
 MAX_OPERATIONS = 250_000  # in one module. LLVM's time grows faster than their number
+MAX_REGISTER_BYTES = 1 << 19  # the local memory of a GPU thread
 
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
@@ -22,10 +23,10 @@ class Value:
     """An SSA value, with the text of its type and the scope outside which it means nothing."""
 
     __slots__ = ("handle", "origin", "scope", "type")
-    origin: str | None  # may be set, to tell a user who expected a static value why this is none
 
-    def __init__(self, handle: Any, type: str, scope: Scope) -> None:
+    def __init__(self, handle: Any, type: str, scope: Scope, origin: str | None = None) -> None:
         self.handle, self.type, self.scope = handle, type, scope
+        self.origin = origin  # the control flow that it depends on, for a user who expected a static value
 
 
 class Scope:
@@ -51,6 +52,7 @@ class Function:
         self.attributes: dict[str, Any] = {}
         self.state: dict[Any, Any] = {}  # what the language remembers per function, under keys of its own
         self.allocations: dict[Value, Scope] = {}  # of registers, with the scope that asked for each
+        self._register_bytes = 0
         self._parameters: list[str] = []
         self._constants: dict[tuple[str, str], Value] = {}
         self._late: list[tuple[Scope, Any, Callable[[], None]]] = []
@@ -69,15 +71,17 @@ class Function:
         regions: Sequence[Scope] = (),
     ) -> list[Value]:
         """Append an operation to the current scope."""
+        origin = None
         for operand in operands:
             if not operand.scope.open or operand.scope.function is not self:
                 raise self._stray(operand)
+            origin = origin or operand.origin
         self.trace.operations += 1
         if self.trace.operations > MAX_OPERATIONS:
             raise self.trace.too_long()
         created = self._create(name, operands, results, attributes, regions, self.scope.cursor)
         if len(results) == 1:  # the usual case, at half the cost of walking a list of results
-            return [Value(created.result, results[0], self.scope)]
+            return [Value(created.result, results[0], self.scope, origin if name.startswith("arith.") else None)]
         return [Value(created.results[i], type, self.scope) for i, type in enumerate(results)]
 
     def constant(self, literal: str, type: str) -> Value:
@@ -89,6 +93,12 @@ class Function:
 
     def registers(self, nbytes: int) -> Value:
         """Per-thread storage that lasts for the whole function."""
+        self._register_bytes += nbytes
+        if self._register_bytes > MAX_REGISTER_BYTES:
+            raise CompileError(
+                f"a thread's register tensors take at most {MAX_REGISTER_BYTES} bytes in all, "
+                f"but these {nbytes} bring them to {self._register_bytes}"
+            )
         one, array = self.constant("1", "i32"), Syntax(f"!llvm.array<{nbytes} x i8>")
         with self._before(self.body, self._prologue):
             (base,) = self.op("llvm.alloca", [one], [REGISTER], {"elem_type": array, "alignment": 16})
@@ -199,7 +209,7 @@ class Trace:
         self._pinned: Site | None = None
 
     def location(self) -> Any:
-        return self.mlir.location(*(self._pinned or user_site()))
+        return self.mlir.location(*(self._pinned or user_line()))
 
     def too_long(self) -> CompileError:
         loops = "".join(f"\n  the loop at {site} has unrolled {steps} times" for site, steps in self.unrolling.items())

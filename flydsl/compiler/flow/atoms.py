@@ -38,7 +38,7 @@ class Later:
     results: list[Value]  # empty until then
     first: int  # the number of its first result
     like: list[tuple[Any, ...]]  # for each leaf, what flows into it
-    origin: str | None = None  # if it used to be a Python number, why it no longer is
+    origin: str  # why it is no static value
 
     @functools.cached_property
     def value(self) -> Any:

@@ -12,7 +12,7 @@ from ...expr import semantics
 from ...expr.numeric import Boolean, Numeric, literal_type
 from ...ir import builder
 from ...ir.builder import Scope, Value
-from ...ir.source import is_internal
+from ...ir.source import is_users
 from ...layout import IntTuple
 from .atoms import NUMBERS, Later, Mismatch, Unbound, agree, moving_leaves, unchanged, zero
 from .loops import Carrier
@@ -71,10 +71,8 @@ class _Branch:
     def _both(self, x: Any, y: Any) -> Any:
         if unchanged(x, y):
             return x
-        was_static = type(x) in NUMBERS or type(y) in NUMBERS
-        origin = f"depends on the path taken through {self._variables.what}" if was_static else None
         x, y = agree(x, y)
-        return self._add(x, list(zip(moving_leaves(x), moving_leaves(y), strict=True)), origin)
+        return self._add(x, list(zip(moving_leaves(x), moving_leaves(y), strict=True)))
 
     def only(self, arm: int, name: str) -> Any:
         """A variable that matters only after one arm."""
@@ -84,8 +82,9 @@ class _Branch:
 
         return map_atoms(self.arms[arm][name], add)
 
-    def _add(self, atom: Any, pairs: list[tuple[Any, Any]], origin: str | None = None) -> Any:
+    def _add(self, atom: Any, pairs: list[tuple[Any, Any]]) -> Any:
         self._yields += pairs
+        origin = f"the path taken through {self._variables.what}"
         like = [tuple(leaf for leaf in pair if leaf is not None) for pair in pairs]
         return Later(atom, self._results, len(self._yields) - len(pairs), like, origin) if pairs else atom
 
@@ -192,6 +191,6 @@ def choose(test: Any, then: Callable[[], Any], otherwise: Callable[[], Any], pro
 
 def _user_frame() -> FrameType:
     frame = sys._getframe(1)
-    while frame.f_back and is_internal(frame.f_code.co_filename):
+    while frame.f_back and not is_users(frame.f_code):
         frame = frame.f_back
     return frame

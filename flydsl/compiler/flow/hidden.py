@@ -18,7 +18,7 @@ import numpy as np
 from ...errors import CompileError
 from ...ir.source import is_internal
 from .atoms import unchanged
-from .state import Recorder, has_changed, is_users
+from .state import Recorder, has_changed, is_users_class
 
 _LARGEST_WATCHED_ARRAY = 1 << 16  # bytes
 
@@ -55,7 +55,7 @@ class Surroundings:
         if isinstance(x, types.FunctionType):
             self._follow_function(x)
         elif isinstance(x, type):
-            for base in filter(is_users, x.__mro__):
+            for base in filter(is_users_class, x.__mro__):
                 self.watch(vars(base), [name for name, v in vars(base).items() if name[:2] != "__" or callable(v)])
         elif isinstance(x, functools.partial):
             record((x.func, x.args, x.keywords))
@@ -110,5 +110,6 @@ def _state(x: Any) -> list[Any] | None:
     if not isinstance(x, Iterator):
         return None
     frame = getattr(x, "gi_frame", None)
-    parts = [_state(part) or [] if isinstance(part, Iterator) else [part] for part in gc.get_referents(x)]
+    held = [each for part in gc.get_referents(x) for each in (part if type(part) is tuple else [part])]
+    parts = [_state(each) or [] if isinstance(each, Iterator) else [each] for each in held]
     return [repr(x), operator.length_hint(x), frame and frame.f_lasti, *itertools.chain(*parts)]

@@ -89,7 +89,7 @@ class Loop:
         if usage.flag:  # the loop would have ended otherwise
             self.bindings[usage.assigned.index(usage.flag)] = False
         index = variable(carrier.counter)
-        index._ir().origin = f"is the variable of {variables.what}; fx.range_constexpr unrolls a loop"
+        index._ir().origin = f"the variable of {variables.what}; fx.range_constexpr unrolls a loop"
         yield index
         variables.check()
         changed = [node.value for node in at_start.nodes.values() if has_changed(node, node.value)]
@@ -165,6 +165,7 @@ class Carrier:
         self._initial: list[Value | None] = []
         self._next: list[Value] = []
         self._results: list[Value] = []
+        self._origin = f"how often {variables.what} repeats"
         self._admitted: dict[Node, Node] = {}
         self.join = Joiner(self._connect)
         before, usage = variables.record(), variables.usage
@@ -208,15 +209,11 @@ class Carrier:
                 value = leaf._ir()
                 self._initial.append(value if initialised else None)
                 self._next.append(argument := self._body.argument(value.type))
-                argument.origin = None if promoted is x else self._origin
+                argument.origin = self._origin
                 fresh.append(leaf._holding(argument))
             return _Slot(x, with_leaves(promoted, fresh), first) if fresh else x
 
         return map_atoms(snapshot, slot, copied=True)
-
-    @property
-    def _origin(self) -> str:
-        return f"may change in {self.variables.what}"
 
     def previous(self, name: str, like: Any) -> Any:
         """What earlier iterations left in a variable that was unbound before the loop, and is now ``like``."""
@@ -239,8 +236,7 @@ class Carrier:
             return slot.original
         leaves = moving_leaves(agree(slot.inside, last)[1])
         self._next[slot.first : slot.first + len(leaves)] = [leaf._ir() for leaf in leaves]
-        origin = self._origin if type(slot.original) in NUMBERS else None
-        return Later(slot.inside, self._results, slot.first, [()] * len(leaves), origin)
+        return Later(slot.inside, self._results, slot.first, [()] * len(leaves), self._origin)
 
     def finish(self, limit: Any, stop: int | None) -> None:
         """Build the loop: an ``scf.for``, or if the flag in slot ``stop`` can end it an ``scf.while``."""

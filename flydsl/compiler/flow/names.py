@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import collections
 import itertools
+from collections.abc import Iterable
 from typing import Any
 
 from . import syntax
@@ -35,6 +36,7 @@ class Names:
         self._reads = collections.Counter(reads(function.body))
         self._captured = {node: set(reads([node])) for node in nodes if isinstance(node, (*SCOPES, ast.GeneratorExp))}
         self._cleans_up = any(getattr(node, "finalbody", None) for node in nodes)
+        self._is_generator = _yields(nodes)
 
     def _flag(self, function: ast.FunctionDef, nodes: list[ast.AST]) -> None:
         def flagged(statement: Any) -> list[ast.stmt]:
@@ -60,6 +62,23 @@ class Names:
             exposed = exposed.union(*(names for node, names in self._captured.items() if node not in inside))
         assigned = {n for n in variables if n in captured or n.startswith(RUNTIME) or self._reads[n] > read[n]}
         mentioned = {name for name in (read.keys() | written) - variables if not name.startswith(RUNTIME)}
-        sets = assigned, variables - assigned, mentioned, assigned & exposed, assigned & self.checked
-        stores = tuple(sorted(syntax.stores(statements), key=repr)) if is_loop else ()
-        return Usage(*(tuple(sorted(names)) for names in sets), flag, stores, self._cleans_up)  # type: ignore[call-arg,arg-type]
+        return Usage(
+            assigned=_ordered(assigned),
+            temporary=_ordered(variables - assigned),
+            mentioned=_ordered(mentioned),
+            exposed=_ordered(assigned & exposed),
+            checked=_ordered(assigned & self.checked),
+            flag=flag,
+            stores=_ordered(syntax.stores(statements)) if is_loop else (),
+            cleans_up=self._cleans_up,
+            yields=self._is_generator and _yields(walk_scope(statements)),
+        )
+
+
+def _ordered(items: Iterable[Any]) -> tuple[Any, ...]:
+    """The same in every process, so that the traced module is."""
+    return tuple(sorted(items, key=repr))
+
+
+def _yields(nodes: Iterable[ast.AST]) -> bool:
+    return any(isinstance(node, ast.Yield | ast.YieldFrom) for node in nodes)

@@ -48,7 +48,7 @@ class Node:
         return f"a {type(self.value).__name__} {size}"
 
 
-def is_users(kind: type) -> bool:
+def is_users_class(kind: type) -> bool:
     return str(kind.__module__).partition(".")[0] not in _OPAQUE_PACKAGES and not issubclass(kind, enum.Enum | type)
 
 
@@ -56,7 +56,7 @@ def is_users(kind: type) -> bool:
 def is_container(kind: Any) -> bool:
     if hasattr(kind, "_map_leaves") or issubclass(kind, set | collections.deque):
         return False
-    return issubclass(kind, tuple | list | dict | types.CellType | types.SimpleNamespace) or is_users(kind)
+    return issubclass(kind, tuple | list | dict | types.CellType | types.SimpleNamespace) or is_users_class(kind)
 
 
 @_per_type
@@ -81,7 +81,7 @@ def _contents(x: Any) -> tuple[range | list[Any], list[Any]]:
         slots = _declared(type(x), types.MemberDescriptorType) - {"__dict__"}
         cached = _declared(type(x), functools.cached_property)
         fields = {name: item for name, item in getattr(x, "__dict__", {}).items() if name not in cached}
-        x = fields | {name: getattr(x, name) for name in slots if hasattr(x, name)}
+        x = fields | {name: getattr(x, name) for name in sorted(slots) if hasattr(x, name)}
     return list(x), list(x.values())
 
 

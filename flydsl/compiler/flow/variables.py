@@ -5,6 +5,7 @@ from __future__ import annotations
 from types import CellType, FrameType
 from typing import Any, NamedTuple
 
+from ...errors import CompileError
 from ...expr.numeric import Boolean
 from ...ir import builder
 from .aliases import Aliases
@@ -25,6 +26,7 @@ class Usage(NamedTuple):
     flag: str | None = None  # of an if: set in an arm that has jumped. Of a loop: set to end it
     stores: tuple[Path, ...] = ()  # of a loop: the items and attributes that it visibly changes
     cleans_up: bool = False  # whether the function has a `finally`, which reads variables after a return
+    yields: bool = False
 
 
 class Variables:
@@ -36,6 +38,8 @@ class Variables:
 
     def __init__(self, frame: FrameType, usage: Usage, what: str, *reached: Any) -> None:
         self.frame, self.usage, self.what = frame, usage, f"the run-time {what} on line {frame.f_lineno}"
+        if usage.yields:
+            raise CompileError(f"a generator cannot yield inside {self.what}: its caller would run there unawares")
         self._around = around = Surroundings()
         values = frame.f_locals
         self._fixed: dict[str, Any] = {}  # a key is a variable's name, and after a space whatever makes it unique

@@ -46,7 +46,7 @@ class _Branch:
         self._scopes = [Scope(self._function, "run-time if") for _ in range(2)]
         self._yields: list[tuple[Any, Any]] = []
         self._results: list[Value] = []
-        self._before = variables.record()
+        self.before = variables.record()
         self._outer = self._function.enter(self._scopes[0])
         self.arms: list[dict[str, Any]] = []
         self.join = Joiner(self._both)
@@ -60,7 +60,7 @@ class _Branch:
         """Go on to the second arm, with everything as it was before the first."""
         self.end_arm()
         self._function.enter(self._scopes[1])
-        return self._variables.bind(self._before)
+        return self._variables.bind(self.before)
 
     @contextlib.contextmanager
     def reopened(self, arm: int) -> Iterator[None]:
@@ -125,9 +125,9 @@ class If:
         branch, variables = self._branch, self._variables
         versions, live = [arm[name] for arm in branch.arms if name in arm], self._surviving_arm(name)
         if live is not None and not isinstance(branch.arms[live][name], Node) and versions[0] is not versions[-1]:
-            if branch.arms[live][RETURNED] is True:
-                return variables.unbound(name)
-            return branch.only(live, name)
+            if branch.arms[live][RETURNED] is not True:
+                return branch.only(live, name)
+            return branch.before.get(name, variables.unbound(name, lost=False))  # nothing will read it
         if lost := [each for each in versions if isinstance(each, Unbound)]:
             return lost[0] if live is None else branch.only(live, name)
         try:
@@ -146,7 +146,9 @@ class If:
             with branch.reopened(arm):
                 return branch.join(*(each[name] if name in each else loop.previous(name, branch.arms[arm][name])
                                      for each in branch.arms))  # fmt: skip
-        return branch.only(arm, name) if jumped or name == RESULT else self._variables.unbound(name)
+        if jumped or name == RESULT:
+            return branch.only(arm, name)
+        return self._variables.unbound(name, lost=name in usage.checked)  # if not, it is assigned again before any read
 
     def _surviving_arm(self, name: str) -> int | None:
         """An arm whose version of a variable will do, because the other has returned and has no more use for it."""

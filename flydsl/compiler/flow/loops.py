@@ -107,7 +107,7 @@ class Loop:
         last = after[name] if name in after else variables.unbound(name)
         if name not in carrier.entry:
             if isinstance(last, Unbound):
-                return last
+                return last if name in after else variables.unbound(name, lost=name in usage.checked)
             if name not in (*usage.checked, RESULT):
                 return variables.unbound(name, lost=False)
             carrier.previous(name, last)

@@ -121,6 +121,24 @@ def test_loops(same):
             total += len(name) * weight
         return total
 
+    def temporary_of_an_unrolled_loop(x):
+        for i in fx.range_constexpr(2):
+            if x > i:
+                if x % 3:
+                    step = x
+                else:
+                    continue
+                x += step
+        return x
+
+    def never_repeats(x):
+        for i in range(x):
+            if x % 2:
+                x += 5
+                return x
+            return i
+        return x
+
     def static_while(x):
         n = 3
         while fx.const_expr(n):
@@ -139,7 +157,7 @@ def test_loops(same):
     plain = near_the_limits(1)
     same(
         downward, bound_by_the_loop, bound_by_an_earlier_iteration, bound_by_an_earlier_outer_iteration, search,
-        collatz, unrolled_with_a_run_time_break, static_while,
+        collatz, unrolled_with_a_run_time_break, temporary_of_an_unrolled_loop, never_repeats, static_while,
     )  # fmt: skip
     sum_of = flyc.jit(sum_of)
     same(near_the_limits, expected=lambda x: plain, inputs=[1, -1])

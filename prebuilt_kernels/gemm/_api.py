@@ -105,7 +105,7 @@ def _check_like(
 
 
 def _as_batches(a: Activations, out: torch.Tensor, batch: int) -> Any:
-    """Views of ``a`` and ``out`` as ``[batch, M, ...]``. Leading axes join M where they can, and are looped over where not."""
+    """Views of ``a`` and ``out`` as ``[batch, M, ...]``. Leading axes join M if they can, or are looped over."""
     tensors = [out, a.data] if a.scales is None else [out, a.data, a.scales]
     if batch == 1:
         try:

@@ -90,6 +90,8 @@ def make_plan(config: GemmConfig, problem: Problem) -> Plan:
         staged_bytes=problem.staged_bytes * config.wide_stores,
         variant=config.variant,
     )
+    if not plan.fits_registers:
+        raise ValueError(f"config needs more registers than a thread can have: {config}")
     if plan.stages < 2:
         raise ValueError(f"config does not leave room for two stages in shared memory: {config}")
     return plan

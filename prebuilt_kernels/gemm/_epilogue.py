@@ -71,7 +71,7 @@ class Epilogue:
         nvvm.named_barrier(2 + self._warpgroup, WARPGROUP)
 
     def start(self, tile: Tile) -> list[list[Any]]:
-        """Return the factors of this thread's rows, and start fetching the tokens', which are needed only at the end."""
+        """Return the factors of this thread's rows, and start fetching the tokens', which only the end needs."""
         if self._folded:
             self._fetch_token_factors(tile)
         return self._per_row(tile, self._output.row_factors[tile.batch, None])
@@ -129,7 +129,7 @@ class Epilogue:
     # Splits of K
 
     def _publish(self, sums: Any) -> Any:
-        """Put the sums where the cluster can read them, as (4 values, quad). The ring is free once all are done with it."""
+        """Put the sums where the cluster can read them, as (4 values, quad). That overwrites the ring."""
         plan = self._plan
         start = fx.recast_iter(fx.Float32, self._ring.memory) + 4 * fx.thread_idx.x
         exchange = start.view(fx.make_layout((4, fx.size(sums) // 4), (1, 4 * plan.consumers)))

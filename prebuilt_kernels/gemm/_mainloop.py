@@ -82,10 +82,10 @@ def multiply_bf16_long(sums: Any, ring: Ring, state: Any, count: Any, spill: Any
 def multiply_e4m3(sums: Any, ring: Ring, state: Any, count: Any, factors: list[list[Any]]) -> Any:
     """Each panel is summed afresh and then added to ``sums``. Meanwhile another warpgroup has the tensor cores."""
     plan, pipeline = ring.plan, ring.pipeline
-    chunks = -(-plan.tokens // 128)
-    mma = warpgroup_mma(plan.tokens // chunks, fx.Float8E4M3FN)
+    chunks = plan.tokens // plan.chunk
+    mma = warpgroup_mma(plan.chunk, fx.Float8E4M3FN)
     tCsB = mma.partition_B(ring.panels(fx.Float8E4M3FN))  # (V, chunk, k32, panel, stage)
-    fragment, partial = mma.make_fragment_A((SLAB, 2 * PACKET_K)), mma.make_fragment_C((SLAB, plan.tokens // chunks))
+    fragment, partial = mma.make_fragment_A((SLAB, 2 * PACKET_K)), mma.make_fragment_C((SLAB, plan.chunk))
     totals = fx.logical_divide(sums, (fx.size(partial), None))  # ((value, chunk), slab)
     origins = [[table_origin(factor) for factor in rows] for rows in factors]
     for _ in range(count):

@@ -88,8 +88,10 @@ class Packet(NamedTuple):
         rows = []
         for h, origin in enumerate(origins):
             scale = nvvm.byte_permute(self.scales, 0, 0x4440 + 2 * block + h)
-            table = [start + scale * binade for start, binade in zip(origin, _E4M3_BINADE, strict=True)]
-            rows.append([nvvm.byte_permute(*table, quad) | signs for quad, signs in _quads(self.words[2 * block + h])])
+            low, high = (start + scale * binade for start, binade in zip(origin, _E4M3_BINADE, strict=True))
+            rows.append(
+                [nvvm.byte_permute(low, high, quad) | signs for quad, signs in _quads(self.words[2 * block + h])]
+            )
         return [row[quad] for quad in range(2) for row in rows]
 
 

@@ -81,10 +81,24 @@ class Plan(NamedTuple):
         return max(self.stages * self.stage_bytes, 4 * self.rows * self.tokens * (self.splits > 1))
 
     @property
+    def sum_registers(self) -> int:
+        """Of a consumer thread: its sums, and the partial sums of the fp8 loop."""
+        return self.tokens // 2 * self.slabs + self.folds * self.chunk // 2
+
+    @property
+    def chunk(self) -> int:
+        """The tokens in one fp8 instruction."""
+        return self.tokens if self.tokens <= 128 else self.tokens // 2
+
+    @property
     def consumer_registers(self) -> int | None:
-        """What each consumer thread takes with setmaxnreg, if its even share would not do."""
-        sums = self.tokens // 2 * self.slabs + self.folds * min(self.tokens, 128) // 2
-        return None if sums < 128 or self.warpgroups == 1 else {2: 240, 3: 160}[self.warpgroups]
+        """What each consumer thread takes from the producer's warpgroup, where an even share would not do."""
+        return {2: 240, 3: 160}.get(self.warpgroups) if self.sum_registers >= 96 and self.resident == 1 else None
+
+    @property
+    def fits_registers(self) -> bool:
+        warps_on_a_scheduler = -(-self.resident * self.threads // WARPGROUP)
+        return self.sum_registers + 32 <= (self.consumer_registers or min(255, 512 // warps_on_a_scheduler))
 
     @property
     def threads(self) -> int:

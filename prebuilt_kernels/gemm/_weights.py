@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -61,7 +60,7 @@ class PreshuffledWeight:
         return f"PreshuffledWeight(shape={tuple(self.shape)}, dtype={self.dtype!r}, device='{self.device}')"
 
 
-def check_weight(b: Any, kinds: tuple[type, ...] = (MXTensor,)) -> None:
+def check_weight(b: Any, kinds: Any = MXTensor) -> None:
     if not isinstance(b, kinds):
         raise TypeError(f"b must be an MXTensor, or for launch_gemm the result of preshuffle; got {type(b).__name__}")
     if b.dtype == "fp6":
@@ -81,7 +80,7 @@ def preshuffle(b: MXTensor) -> PreshuffledWeight:
     """
     check_weight(b)
     plain = batched(b)
-    if device_properties(b.device).target.arch == HOPPER and math.prod(b.shape):
+    if device_properties(b.device).target.arch == HOPPER and b.shape.numel():
         return PreshuffledWeight(b, pack(plain, b.dtype))
     return PreshuffledWeight(b, Plain(*(x.clone(memory_format=torch.contiguous_format) for x in plain)))
 

@@ -26,7 +26,8 @@ def quantize_mx(x: torch.Tensor, dtype: str, *, rounding: str = "floor") -> MXTe
 
     Args:
         rounding: picks each block's scale from its largest magnitude. ``"floor"`` is the OCP rule,
-            ``floor(log2(amax)) - emax``; ``"ceil"`` is the smallest scale that clips nothing; ``"nearest"`` is FlyDSL's.
+            ``floor(log2(amax)) - emax``; ``"ceil"`` is the smallest scale that clips nothing; ``"nearest"`` is
+            FlyDSL's.
     """
     form = format_named("dtype", dtype)
     check_tensor("x", x, FLOATS)

@@ -18,9 +18,10 @@ class MXTensor:
     """Values of shape ``[..., K]``, quantised in blocks of 32 along K.
 
     Attributes:
-        data: uint8. For ``"fp4"`` (E2M1) it is ``[..., K/2]``, with even k in the low nibble. For ``"fp8"`` (E4M3) it is
-            ``[..., K]``. For ``"fp6"`` (E2M3) it is ``[..., K]``: each block is a little-endian string of 24 bytes, then 8
-            zeros. The constructor also takes ``float4_e2m1fn_x2``, ``float8_e4m3fn``, and ``[..., K/32, bytes]`` blocks.
+        data: uint8. For ``"fp4"`` (E2M1) it is ``[..., K/2]``, with even k in the low nibble. For ``"fp8"`` (E4M3) it
+            is ``[..., K]``. For ``"fp6"`` (E2M3) it is ``[..., K]``: each block is a little-endian string of 24 bytes,
+            then 8 zeros. The constructor also takes ``float4_e2m1fn_x2``, ``float8_e4m3fn``, and blocks of the shape
+            ``[..., K/32, bytes]``.
         scales: uint8 or ``float8_e8m0fnu``, ``[..., K/32]``. Byte ``s`` means ``2 ** (s - 127)``, and 255 NaN.
         dtype: ``"fp4"``, ``"fp6"`` or ``"fp8"``.
     """

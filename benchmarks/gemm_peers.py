@@ -1,0 +1,50 @@
+"""Triton's kernels for MXFP4 weights. Each is left out if its package is not installed."""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import Any
+
+import torch
+
+from .timing import Call
+
+
+def for_format(format: str, activations: list[Any], weights: list[Any], out: torch.Tensor) -> dict[str, Call]:
+    if format == "fp4" and importlib.util.find_spec("triton"):
+        return {"dot_scaled": _dot_scaled(activations, weights, out)}
+    if format == "bf16" and importlib.util.find_spec("triton_kernels"):
+        return {"matmul_ogs": _matmul_ogs(activations, weights)}
+    return {}
+
+
+def _dot_scaled(activations: list[Any], weights: list[Any], out: torch.Tensor) -> Call:
+    from .triton_dot_scaled import kernel
+
+    (m, n), k = out.shape, weights[0].shape[1]
+    tile_m, tile_n, tile_k, warps = (min(128, max(16, m)), 64, 256, 4) if m <= 128 else (128, 128, 128, 8)
+
+    def call(i: int) -> torch.Tensor:
+        a, b, grid = activations[i], weights[i], (-(-m // tile_m), n // tile_n)
+        kernel[grid](a.data, a.scales, b.data, b.scales, out, m, n, k, tile_m, tile_n, tile_k, num_warps=warps)
+        return out
+
+    return call
+
+
+def _matmul_ogs(activations: list[Any], weights: list[Any]) -> Call:
+    """With its own heuristics, on its Hopper layouts."""
+    from triton_kernels.matmul_ogs import PrecisionConfig, matmul_ogs
+    from triton_kernels.tensor import FP4, convert_layout, wrap_torch_tensor
+    from triton_kernels.tensor_details import layout
+
+    def prepare(b: Any) -> tuple[Any, Any]:
+        values, value_options = layout.make_default_matmul_mxfp4_w_layout(mx_axis=1)
+        scales, scale_options = layout.make_default_matmul_mxfp4_w_scale_layout(mx_axis=1, num_warps=8)
+        data = convert_layout(wrap_torch_tensor(b.data[None].mT, dtype=FP4), values, **value_options)
+        return data, PrecisionConfig(
+            weight_scale=convert_layout(wrap_torch_tensor(b.scales[None].mT), scales, **scale_options)
+        )
+
+    prepared = [prepare(b) for b in weights]
+    return lambda i: matmul_ogs(activations[i][None], prepared[i][0], None, precision_config=prepared[i][1])[0]

@@ -1,0 +1,46 @@
+"""Operands for launch_gemm, and the check of its result against the f64 product."""
+
+import torch
+
+from prebuilt_kernels import MXTensor, launch_gemm, quantize_mx
+
+FLOATS = {"bf16": torch.bfloat16, "f16": torch.float16}
+
+
+def normal(*shape, device="cpu", seed=0):
+    return torch.randn(shape, device=device, generator=torch.Generator(device).manual_seed(seed + shape[-2]))
+
+
+def encode(x, kind):
+    return x.to(FLOATS[kind]) if kind in FLOATS else quantize_mx(x, kind)
+
+
+def operands(m, n, k, a="fp4", b="fp4", *, device, batch=()):
+    return encode(normal(*batch, m, k, device=device), a), encode(normal(*batch, n, k, device=device, seed=1), b)
+
+
+def exactly(x):
+    x = x.unshuffle() if hasattr(x, "unshuffle") else x
+    return x.dequantize(torch.float64) if isinstance(x, MXTensor) else x.double()
+
+
+def assert_close(out, reference, bound=5e-4):
+    """Each row is within `bound`, norm-wise, beyond the output's own rounding; and no one element is far off."""
+    assert out.shape == reference.shape
+    rounding = 0 if out.dtype == torch.float32 else torch.finfo(out.dtype).eps / 2
+    excess = ((out.double() - reference).abs() - rounding * reference.abs()).clamp(min=0)
+    size = reference.norm(dim=-1, keepdim=True)
+    assert (excess.norm(dim=-1, keepdim=True) <= bound * size).all(), (excess.norm(dim=-1) / size[..., 0]).max()
+    assert (excess <= 8 * bound * reference.abs().amax(-1, keepdim=True)).all()
+
+
+def check(a, b, *, bound=5e-4, out_dtype=torch.float32, bias=None, pad=8, **options):
+    """Multiply into the middle of a poisoned buffer, and check the result and all that lies around it."""
+    reference = exactly(a) @ exactly(b).mT + (0 if bias is None else bias.double())
+    *batch, m, n = reference.shape
+    buffer = torch.full((*batch, m + 2, n + 2 * pad), torch.nan, dtype=out_dtype, device=reference.device)
+    out = buffer[..., 1:-1, pad : pad + n]
+    assert launch_gemm(a, b, out=out, out_dtype=out_dtype, bias=bias, **options) is out
+    assert_close(out, reference, bound)
+    assert buffer.isnan().sum() == buffer.numel() - out.numel()
+    return out

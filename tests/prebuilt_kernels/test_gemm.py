@@ -1,0 +1,102 @@
+"""launch_gemm's kernels, each path at sizes that are ragged on every side."""
+
+import pytest
+import torch
+
+from prebuilt_kernels import GemmConfig, MXTensor, launch_gemm, preshuffle
+from tests.prebuilt_kernels.gemm_support import check, encode, exactly, normal, operands
+
+TIGHT = 2e-5  # for short sums of Gaussian data, far inside the contract
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "m"),
+    [
+        ("fp4", "fp4", 1), ("fp4", "fp4", 288), ("fp6", "fp4", 19), ("fp6", "fp4", 130), ("fp8", "fp4", 50),
+        ("bf16", "fp4", 13), ("bf16", "fp8", 288), ("f16", "fp4", 70), ("fp4", "fp8", 7), ("f16", "fp8", 300),
+    ],
+)  # fmt: skip
+def test_the_default_config(device, a, b, m):
+    a, b = operands(m, 200, 1056, a, b, device=device)
+    check(a, preshuffle(b), bound=TIGHT, out_dtype=torch.bfloat16 if m % 2 == 0 else torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("a", "out_dtype", "settings"),
+    [
+        ("fp4", torch.bfloat16, {"tile_m": 256}),
+        ("fp6", torch.float16, {"tile_m": 192, "split_k": 2}),
+        ("fp4", torch.float32, {"tile_m": 128, "tile_n": 256, "split_k": 3}),
+        ("fp4", torch.bfloat16, {"tile_m": 96, "stage_k": 128, "wide_stores": False}),
+        ("fp6", torch.bfloat16, {"tile_m": 8, "tile_n": 64, "warpgroups": 1, "split_k": 8, "stage_k": 256}),
+        ("fp8", torch.bfloat16, {"tile_m": 16, "stage_k": 256, "blocks_per_sm": 2}),
+        ("bf16", torch.float16, {"tile_m": 64, "tile_n": 256, "warpgroups": 4, "split_k": 4, "stage_k": 128}),
+    ],
+)
+def test_hopper_configs_with_a_batch_and_a_bias(hopper, a, out_dtype, settings):
+    a, b = operands(2 * settings["tile_m"] + 3, 264, 544, a, device=hopper, batch=(2,))
+    bias = normal(2, 264, device=hopper).T[:, 0].to(out_dtype) * 30
+    check(a, preshuffle(b), bound=TIGHT, out_dtype=out_dtype, bias=bias, config=GemmConfig(**settings))
+
+
+@pytest.mark.parametrize(("kernel", "a", "b"), [("mma", "fp4", "fp4"), ("mma", "f16", "fp8"), ("fma", "fp6", "fp4")])
+def test_the_portable_kernel(device, kernel, a, b):
+    a, b = operands(70, 67, 2880, a, b, device=device, batch=(2,))
+    check(a, b, bound=TIGHT, bias=normal(1, 67, device=device)[0], config=GemmConfig(kernel=kernel))
+
+
+def test_ampere_takes_the_portable_kernel(monkeypatch, dumped):
+    monkeypatch.setenv("ARCH", "sm_80")
+    a, b = operands(33, 65, 96, "fp8", device="cpu")
+    check(a, preshuffle(b), bound=TIGHT, out_dtype=torch.float16)
+    assert "mma.sync" in dumped("portable_kernel")
+    with pytest.raises(ValueError, match="Hopper kernel, but the device is sm_80"):
+        launch_gemm(a, b, config=GemmConfig())
+
+
+def test_the_hopper_kernel_uses_both_tensor_core_types_and_stores_by_tma(hopper, dumped):
+    check(*operands(256, 128, 1024, device=hopper), out_dtype=torch.bfloat16, config=GemmConfig())
+    ptx = dumped("hopper_kernel")
+    for instruction in ("k32.f32.e4m3.e4m3", "k16.f32.bf16.bf16", "stmatrix", "cp.async.bulk.tensor.3d.global.shared"):
+        assert instruction in ptx
+
+
+@pytest.mark.parametrize(("n", "k", "pad"), [(1, 32, 8), (65, 2880, 8), (64, 64, 1)])
+def test_narrow_and_misaligned_outputs(device, n, k, pad):
+    check(*operands(5, n, k, "bf16", device=device), bound=TIGHT, out_dtype=torch.bfloat16, pad=pad)
+
+
+@pytest.mark.parametrize("dtype", ["fp4", "fp8"])
+@pytest.mark.parametrize("shape", [(1, 32), (130, 2880), (3, 65, 96), (0, 64)])
+def test_unshuffle_gives_every_bit_back(device, dtype, shape):
+    *rows, k = shape
+    data, scales = (
+        torch.randint(256, (*rows, n), dtype=torch.uint8, device=device) for n in (k // (1 + (dtype == "fp4")), k // 32)
+    )
+    back = preshuffle(MXTensor(data, scales, dtype)).unshuffle()
+    assert back.dtype == dtype
+    assert torch.equal(back.data, data)
+    assert torch.equal(back.scales, scales)
+
+
+def test_a_preshuffled_weight_is_at_most_5_percent_larger():
+    b = encode(normal(2880, 2880), "fp4")
+    assert sum(x.nbytes for x in preshuffle(b)._tensors) <= 1.05 * (b.data.nbytes + b.scales.nbytes)
+
+
+@pytest.mark.parametrize("dtype", ["fp4", "fp8"])
+@pytest.mark.parametrize("kernel", ["hopper", "mma"])
+def test_every_code_is_decoded_exactly_under_every_scale(hopper, dtype, kernel):
+    """Times the identity. Scale 0 is 2^-127, which a shift into the exponent gets wrong."""
+    data = torch.arange(256, dtype=torch.uint8, device=hopper).repeat(255, 1)
+    data[data % 128 == 127] &= 0xFF if dtype == "fp4" else 0x80  # no NaN
+    scales = torch.arange(255, dtype=torch.uint8, device=hopper)[:, None].expand(255, 16 if dtype == "fp4" else 8)
+    tensor = MXTensor(data, scales, dtype)
+    values, identity = exactly(tensor), torch.eye(tensor.shape[1], device=hopper)
+    is_normal = ((values.abs() >= 2.0**-126) | (values == 0)) & (values.abs().amax(1, keepdim=True) < 2.0**128)
+    config = GemmConfig(kernel=kernel)
+    as_weights = launch_gemm(identity.bfloat16(), tensor, out_dtype=torch.float32, config=config).T
+    as_activations = launch_gemm(tensor, encode(identity, "fp4"), out_dtype=torch.float32, config=config)
+    assert is_normal[0].any()
+    assert torch.equal(as_weights[is_normal].double(), values[is_normal])
+    assert torch.equal(as_activations[is_normal].double(), values[is_normal])

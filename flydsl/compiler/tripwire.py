@@ -40,12 +40,12 @@ def _telling_words() -> dict[type, set[int]]:
     """For a type, the words of an instance of which one changes whenever the instance does."""
     if sys.implementation.name != "cpython":
         return {}
-    table, function, values = {"key": 0}, (lambda x=0: x), ((lambda: None).__code__, (1,), {})
+    table, function, values = {"key": 0}, (lambda x=0: x), ((lambda: None).__code__, (1,), {"y": 1})
     fields = [
         _changed_by(function, functools.partial(setattr, function, name, value))
         for name, value in zip(FUNCTION_FIELDS, values, strict=True)
     ]
-    stamp = _changed_by(table, lambda: table.update(key=1))
+    stamp = _changed_by(table, functools.partial(table.__setitem__, "key", 1))
     return {dict: stamp, types.FunctionType: set().union(*fields) if all(fields) else set()}
 
 

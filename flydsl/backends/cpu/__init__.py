@@ -26,7 +26,7 @@ def compile(module: Any, target: GPUTarget, options: Options, dump: Dump | None)
     symbols = tuple(emit_kernel(code, kernel) for kernel in kernels)
     if dump:
         dump("cpu.ll", str(code))
-        generate_ptx(kernels, target, dump)  # so that the imitated GPU's code can be read with no GPU
+        generate_ptx(kernels, target, options, dump)  # so that the imitated GPU's code can be read with no GPU
     libraries = bitcode.linked(kernels, (toolchain.VERSIONS[2], *toolchain.host_cpu()))
     return Binary(image, toolchain.native_object(str(code), min(options.opt_level, 1), libraries=libraries), symbols)
 

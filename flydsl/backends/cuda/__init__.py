@@ -22,7 +22,7 @@ def fingerprint(text: str) -> Sequence[object]:
 def compile(module: Any, target: GPUTarget, options: Options, dump: Dump | None) -> Binary:
     host, kernels = split(module)
     image = compile_host(host, kernels, target, dump)
-    ptx = generate_ptx(kernels, target, dump)
+    ptx = generate_ptx(kernels, target, options, dump)
     return Binary(image, ptx.encode(), tuple(kernel.get("sym_name") for kernel in kernels))
 
 

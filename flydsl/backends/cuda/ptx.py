@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ...environment import Options
 from ...ir import types
 from ...ir.llvm import Module, Val, bits_of, element_of, lanes_of
 from ...ir.reader import Op
@@ -10,6 +11,7 @@ from ...isa.instruction import Instruction, Ptx, Results
 from .. import bitcode, toolchain
 from ..backend import Dump
 from ..emitter import emit_function, parameter_types
+from ..line_table import LineTable
 from ..lowering import Lowering, llvm_type
 from . import maths, printing
 
@@ -19,17 +21,18 @@ _TENSOR_MAP = f'ptr|byval([{types.TENSOR_MAP_BYTES} x i8]) align 64 "nvvm.grid_c
 _SHARED = f"@shared_memory = external addrspace(3) global [0 x i8], align {SHARED_ALIGNMENT}"
 
 
-def generate_ptx(kernels: Sequence[Op], target: GPUTarget, dump: Dump | None) -> str:
+def generate_ptx(kernels: Sequence[Op], target: GPUTarget, options: Options, dump: Dump | None) -> str:
     module = Module()
     for kernel in kernels:
-        with _Kernel(module, kernel) as code:
+        with _Kernel(module, kernel, options.debug_info) as code:
             emit_function(kernel, code, code.arguments)
     # PTX for sm_90 runs on every later GPU, and no instruction here is newer.
     arch = target.arch if target.sm <= 90 else "sm_90"
     processor = "nvptx64-nvidia-cuda", arch, "+ptx84"
-    machine = toolchain.target_machine(*processor, 3)
+    level = 3 if options.opt_level > 1 else 1  # never 0: asynchronous instructions need their operands in registers
+    machine = toolchain.target_machine(*processor, level)
     libraries = [*bitcode.linked(kernels, processor, maths.libdevice), *maths.libraries(module)]
-    optimized = toolchain.optimize(str(module), machine, 3, libraries)
+    optimized = toolchain.optimize(str(module), machine, level, libraries)
     if dump:
         dump("device.ll", str(module))
         dump("device_optimized.ll", str(optimized))
@@ -42,7 +45,7 @@ def generate_ptx(kernels: Sequence[Op], target: GPUTarget, dump: Dump | None) ->
 class _Kernel(Lowering, Ptx):
     has_16_bit_fma = True
 
-    def __init__(self, module: Module, kernel: Op) -> None:
+    def __init__(self, module: Module, kernel: Op, debug_info: bool) -> None:
         parameters = [_TENSOR_MAP if type == types.TENSOR_MAP else llvm_type(type) for type in parameter_types(kernel)]
         self._block = kernel.get("fly.block")
         attributes = ["convergent", "nounwind"]
@@ -51,7 +54,15 @@ class _Kernel(Lowering, Ptx):
         for hint, name in (("fly.min_blocks", "minctasm"), ("fly.max_registers", "maxnreg")):
             if kernel.get(hint):
                 attributes.append(f'"nvvm.{name}"="{kernel.get(hint)}"')
+        self.op, self._table = kernel, LineTable(module, kernel.get("sym_name"), kernel.site) if debug_info else None
+        attributes += [self._table.attachment] if self._table else []
         super().__init__(module, kernel.get("sym_name"), parameters, head="ptx_kernel", tail=" ".join(attributes))
+
+    def do(self, text: str) -> None:
+        super().do(text + self._table.at(self.op.site) if self._table else text)
+
+    def emit(self, type: str, text: str) -> Val:
+        return super().emit(type, text + self._table.at(self.op.site) if self._table else text)
 
     def asm(
         self, text: str, *operands: Val, results: Sequence[str] = (), tied: Sequence[Val] = (), pure: bool = False

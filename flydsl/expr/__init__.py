@@ -5,7 +5,8 @@ import importlib as _importlib
 from typing import Any as _Any
 
 from . import typing, arith, atomic, derived, extern, gpu, math, nvvm, struct as _struct
-from .arith import *
+from ..layout import select  # noqa: F401  (first too, since type checkers keep the first meaning of a name)
+from .arith import *  # type: ignore[assignment]
 from .atomic import *
 from .gpu import *
 from .math import *

@@ -147,7 +147,7 @@ class Numeric(Operand, metaclass=NumericMeta):
             x = x._value if x.is_static() else convert.cast(x, self.dtype)._value
         self._value = x if isinstance(x, Value) else convert.fold(x, self.dtype)
 
-    dtype = property(type)
+    dtype = property(type, doc="The value's scalar type.")
 
     @property
     def value(self) -> Any:

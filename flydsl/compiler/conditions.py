@@ -16,6 +16,7 @@ from ..expr.struct import Struct
 from ..layout.value import Value as LayoutValue
 
 _FILENAME = f"{__file__}:generated"  # inside the package, so that diagnostics hide these frames too
+LONG = 64  # items; a longer container is compared as a whole, and not in text of its own for each
 _ATOMS = (int, str, bytes, type, enum.Enum, LayoutValue, np.dtype)
 
 
@@ -44,7 +45,7 @@ class Source:
             return same
         if isinstance(value, int | str) or (type(value) is float and value != 0 and value == value):
             return f"({same} or {same_type} and {expression} == {self(value)})"
-        if isinstance(value, tuple):
+        if isinstance(value, tuple) and len(value) <= LONG:
             parts = [f"len({expression}) == {len(value)}"]
             parts += (self.equals(f"{expression}[{i}]", part) for i, part in enumerate(value))
         elif is_frozen(value):

@@ -16,6 +16,7 @@ import gc
 import importlib.util
 import inspect
 import keyword
+import operator
 import os
 import sys
 import types
@@ -25,13 +26,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .conditions import Source, attempt, is_frozen, require, static_key
+from .conditions import LONG, Source, attempt, is_frozen, require, static_key
+from .origins import is_library, is_trusted
 from .tripwire import FUNCTION_FIELDS, Tripwire, can_watch
 
 _WORTH_A_TRIPWIRE = 24  # guards; fewer are quicker to check one by one
-_TRUSTED = {"flydsl", "torch", "numpy", "ml_dtypes", "pytest", "_pytest"}
 _REFLECTION = {"getattr", "hasattr", "vars", "__dict__", "__getattribute__", "attrgetter", "asdict", "astuple"}
-_STANDARD_LIBRARY = inspect.__file__.rpartition("inspect.py")[0]
 _MISSING = object()
 _FIELDS = (types.MemberDescriptorType, type(collections.namedtuple("_", "x").x))  # type: ignore[attr-defined]
 _WRAPPERS = {
@@ -88,14 +88,6 @@ def _names(code: types.CodeType) -> _Names:
             for field, names in zip(_Names._fields, _names(nested), strict=True):
                 found[field] |= names
     return _Names(*map(frozenset, found.values()))
-
-
-def _is_trusted(module: Any) -> bool:
-    """Whether the module of this name is a library that nobody changes while a program runs."""
-    package = str(module).partition(".")[0]
-    if package not in sys.stdlib_module_names:
-        return package in _TRUSTED
-    return (getattr(sys.modules.get(package), "__file__", None) or _STANDARD_LIBRARY).startswith(_STANDARD_LIBRARY)
 
 
 def _is_static(value: Any) -> bool:
@@ -174,19 +166,19 @@ class _Search:
         if value is None or kind in (int, bool, float, str, bytes) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
-        if kind is types.FunctionType and not _is_trusted(value.__globals__.get("__name__")):
+        if kind is types.FunctionType and not is_trusted(value.__globals__.get("__name__")):
             self._visit_function(value)
         elif kind in _WRAPPERS:
             self._queue += (getattr(value, name) for name in _WRAPPERS[kind])
         elif isinstance(value, types.ModuleType | type):
-            if not _is_trusted(value.__module__ if isinstance(value, type) else value.__name__):
+            if not is_trusted(value.__module__ if isinstance(value, type) else value.__name__):
                 self._owners.append(value)
                 self._queue += value.__bases__ if isinstance(value, type) else ()
         elif isinstance(value, np.ndarray) or (torch and isinstance(value, torch.Tensor)):
             self._hold(value, "[]", "{1}({0}) == {2}", _contents, _contents(value))
         else:
             self._visit_items(value)
-            if not _is_trusted(kind.__module__) or isinstance(value, types.SimpleNamespace | argparse.Namespace):
+            if not is_trusted(kind.__module__) or isinstance(value, types.SimpleNamespace | argparse.Namespace):
                 self._owners.append(value)
                 self._queue.append(kind)
             elif is_frozen(value):
@@ -199,6 +191,13 @@ class _Search:
             self._queue += value
         elif isinstance(value, set | bytearray):
             self._hold(value, "[]", "{0} == {1}", value.copy())
+        elif isinstance(value, list | collections.deque) and len(value) > LONG:
+            self._hold(value, "[]", "len({0}) == len({1}) and all(map({2}, {0}, {1}))", [*value], operator.is_)
+            self._queue += value
+        elif isinstance(value, dict) and len(value) > LONG:
+            items = [*value], [*value.values()], operator.is_
+            self._hold(value, "[]", "[*{0}] == {1} and all(map({3}, {0}.values(), {2}))", *items)
+            self._queue += value.values()
         elif isinstance(value, list | collections.deque):
             self._hold(value, "[]", f"len({{0}}) == {len(value)}")
             for i, item in enumerate(value):
@@ -210,6 +209,11 @@ class _Search:
 
     def _visit_function(self, function: types.FunctionType) -> None:
         names, scope = _names(function.__code__), function.__globals__
+        if is_library(
+            scope.get("__name__")
+        ):  # its own globals are trusted, but it may read the objects that it is given
+            self._attributes |= names.attributes - _REFLECTION
+            return
         mentioned = names.globals | names.attributes
         self._attributes |= names.attributes | (mentioned & _REFLECTION)
         self.stored |= names.stored | (names.strings if mentioned & {"setattr", "__setattr__"} else set())
@@ -240,6 +244,10 @@ class _Search:
 
     def _visit_attributes(self, owner: Any) -> None:
         is_class, reflective = isinstance(owner, type), bool(self._attributes & _REFLECTION)
+        if is_class or isinstance(owner, types.ModuleType):
+            reflective &= not is_library(owner.__module__ if is_class else owner.__name__)
+        else:
+            reflective |= is_library(type(owner).__module__)
         own = getattr(owner, "__dict__", {})
         if reflective and not is_frozen(owner) and hasattr(owner, "__dict__"):
             self._hold(owner, "[]", "{0}.__dict__.keys() == {1}", {*own})
@@ -269,7 +277,7 @@ def _attributes(owner: Any) -> Mapping[str, Any]:
     """What the user's own code has put on a module, class or object, read without running any of that code."""
     found: dict[str, Any] = {}
     for base in reversed((owner if isinstance(owner, type) else type(owner)).__mro__):
-        if not _is_trusted(base.__module__):
+        if not is_trusted(base.__module__):
             found.update(vars(base))
     if not isinstance(owner, type):
         own, torch = getattr(owner, "__dict__", {}), sys.modules.get("torch")
@@ -286,7 +294,7 @@ def _is_own_method(method: Any) -> bool:
         return False
     module = str(function.__globals__.get("__name__"))
     generated = module.startswith("namedtuple_") or function.__code__.co_qualname.startswith("__create_fn__")
-    return not (generated or _is_trusted(module))
+    return not (generated or is_trusted(module))
 
 
 def _all_of(guards: Iterable[_Guard]) -> Callable[..., bool]:

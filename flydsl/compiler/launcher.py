@@ -80,7 +80,9 @@ class _Writer:
         extents, strides = ([f"{x}_{letter}{axis}" for axis in range(len(spec.shape))] for letter in "ns")
         passed = [stride for stride, leaf in zip(strides, spec.strides, strict=True) if isinstance(leaf, RunTime)]
         self.cheap.append(f"type({x}) is {self.source(type(value))}")
-        self.reads += f"[{', '.join(extents)}] = {x}.shape", f"{x}_p = {x}.data_ptr()"
+        is_vector = len(extents) == 1 and self._checked  # the strides prove the rank, and numel is twice as quick
+        self.reads.append(f"{x}_n0 = {x}.numel()" if is_vector else f"[{', '.join(extents)}] = {x}.shape")
+        self.reads.append(f"{x}_p = {x}.data_ptr()")
         if passed or self._checked:
             self.reads.append(f"[{', '.join(strides)}] = {x}.stride()")
         self.words += f"{x}_p", *extents, *passed

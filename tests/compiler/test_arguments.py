@@ -87,6 +87,18 @@ def test_a_warm_call_still_refuses_what_a_first_call_would():
         copy(out)
 
 
+def test_a_warm_call_takes_a_launcher(device, monkeypatch):
+    @flyc.jit
+    def function(vector, matrix, absent, count, factor: fx.Float32, config: fx.Constexpr, stream: fx.Stream = None):
+        put(vector, matrix.shape[0].unpack() + count + factor + config.size).launch(stream=stream)
+
+    out = torch.zeros(1, device=device)
+    function(out, torch.zeros(2, 2, device=device), None, 1, 1.0, Frozen(1000))
+    monkeypatch.setattr(function, "_describe", None)
+    function(out, torch.zeros(5, 3, device=device), None, count=20, factor=0.5, config=Frozen(int("1000")))
+    assert out == 1025.5
+
+
 def untouched(count):
     """Halves that take no memory until they are written."""
     return torch.frombuffer(mmap.mmap(-1, 2 * count, flags=mmap.MAP_PRIVATE | 0x4000), dtype=torch.float16)  # NORESERVE

@@ -105,6 +105,7 @@ space, queue = types.SimpleNamespace(x=1), collections.deque([1])
 array, tensor = np.ones(2), torch.ones(2, dtype=torch.bfloat16)
 partial, bound = functools.partial(default, y=0), thing.method
 helper.attribute = 1
+long_list, long_dict, long_tuple = [1] * 999, dict.fromkeys(range(999), 1), (1,) * 999
 def whole(config): return config.own
 """
 CHANGES = [
@@ -142,6 +143,9 @@ CHANGES = [
     ("table[1, 2]['b']", "table[1, 2]['b'] = 2"),
     ("table.get('c', 1)", "table['c'] = 2"),
     ("len(members)", "members.add(6)"),
+    ("long_list[500]", "long_list[500] = 2"),
+    ("long_dict[500]", "long_dict[500] = 2"),
+    ("long_tuple[500]", "long_tuple = (2,) * 999"),
     ("space.x", "space.x = 2"),
     ("queue[0]", "queue.appendleft(2)"),
     ("float(array[1])", "array[1] = 2"),
@@ -171,6 +175,27 @@ def test_a_tripwire_asks_only_after_a_change():
         change()
         answers += True, False
         assert [wire.holds(), wire.holds(), wire.holds()] == [False, True, True] and not answers
+
+
+@pytest.mark.parametrize("imports, searched", [("", False), ("import flydsl.expr as fx", True)])
+def test_installed_packages_are_searched_only_if_they_hold_kernels(imports, searched, monkeypatch):
+    source = f"""{imports}
+__file__, SIZE, _HIDDEN = "/site-packages/package.py", 1, 0
+def hidden(): return _HIDDEN
+class Config:
+    def get(self, name): return getattr(self, "_" + name)
+"""
+    package = module(source, monkeypatch, f"installed_{searched}")
+    config = package.Config()
+    config._tile = 0
+    probe = Probe(lambda: package.SIZE + config.get("tile") + package.hidden())
+    assert probe() == 1
+    package.SIZE = 2
+    assert probe() == 2
+    config._tile = 10
+    assert probe() == 12
+    package._HIDDEN = 100
+    assert probe() == (112 if searched else 12)
 
 
 def test_an_environment_variable_that_the_trace_reads(monkeypatch):

@@ -26,7 +26,7 @@ from .specialization import Argument, Call, Specialization
 # What is forgotten beyond these bounds costs a trace when it is next needed; its code is still loaded.
 _MAX_KEYS = 4096
 _MAX_VARIANTS = 256  # of one key, which differ in outside values or in `self`
-_MAX_LAUNCHERS = 8  # tried in turn for one combination of Constexpr values
+_MAX_LAUNCHERS = 16  # tried in turn for one combination of Constexpr values
 
 
 class JitFunction(Decorated):

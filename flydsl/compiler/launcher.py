@@ -55,7 +55,7 @@ class _Writer:
         if kind is not Constexpr and adapter_for(value):
             self._any(name, kind, spec, device)
         elif isinstance(spec, StaticSpec):
-            self.cheap += [self.source.equals(name, value)] * self._checked
+            self.cheap += [self.source.equals(name, spec.value)] * self._checked  # the object that is guarded
         elif isinstance(spec, TensorSpec) and torch and isinstance(value, torch.Tensor):
             self._tensor(name, value, spec)
         elif isinstance(spec, ScalarSpec) and (condition := _plain_number(name, value, kind, spec)):
@@ -135,7 +135,7 @@ def write_launcher(code: Specialization, call: Call, owner: Any = None) -> Launc
     names = ["self" if each.name == "self" else f"a{i}" for i, each in enumerate(call.arguments)]
     for name, each in zip(names, call.arguments, strict=True):
         if name != "self":
-            writer.argument(name, each.value, each.kind, each.spec, each.device)
+            writer.argument(name, each.value, each.kind, code.specs[each.name], each.device)
         elif owner:
             writer.cheap.append(f"type(self) is {source(type(each.value))}")
     if owner:

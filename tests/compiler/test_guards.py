@@ -324,6 +324,23 @@ def test_what_static_arguments_read(monkeypatch):
     assert result(0) == 315
 
 
+def test_a_static_function_whose_cell_changes():
+    @flyc.jit
+    def function(out, read: fx.Constexpr):
+        put(out, read()).launch()
+
+    def reader(value):
+        return lambda: value
+
+    out, read = torch.zeros(1), reader(1)
+    with flyc.compile_only():
+        function(out, reader(1))
+    for value in (1, 2):
+        read.__closure__[0].cell_contents = value
+        function(out, read)
+        assert out == value
+
+
 def test_a_kernel_that_is_replaced():
     @flyc.kernel
     def chosen(out):

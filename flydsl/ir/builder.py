@@ -238,6 +238,15 @@ class Trace:
             _current.reset(token)
 
     @contextlib.contextmanager
+    def on_host(self) -> Iterator[None]:
+        """From within a kernel, add operations to the host function, ahead of the kernel's launch."""
+        self.functions.append(self.functions[0])
+        try:
+            yield
+        finally:
+            self.functions.pop()
+
+    @contextlib.contextmanager
     def at(self, site: Site) -> Iterator[None]:
         """Attribute operations to ``site``, so that the module does not depend on who asked for it."""
         saved, self._pinned = self._pinned, site

@@ -45,9 +45,6 @@ def _move_box(m: Machine, tensor: Record, address: Val, origin: tuple[Val, ...],
             inside &= (coordinate >= 0) & (coordinate < tensor.extents[d])
             offset += coordinate * tensor.strides[d - 1]
         count = m.intrinsic("smin", (tensor.extents[0] - first) * size, m.const("i64", 16))
-        if store:
-            message = "a TMA store writes 16 bytes at a time, so it would overwrite {} bytes after the tensor's row"
-            m.require(~inside | (count <= 0) | count.eq(16), message, 16 - count)
         local = m.shared(swizzled(address + 16 * piece, tensor.swizzle_bytes), 16, 16)
         if not store:
             m.fill(local, 0, 16)

@@ -39,14 +39,27 @@ class _TensorMap(Leaf):
         return _TensorMap(value)
 
 
+class _Row:
+    """The bytes in a row of the tensor, as the host function knows them."""
+
+    def __init__(self, nbytes: Any) -> None:
+        self._nbytes = nbytes
+
+    def require_whole_pieces(self) -> None:
+        """The hardware would overwrite what follows a row, up to the next 16 bytes, and say nothing."""
+        with builder.current().trace.on_host():
+            message = "a TMA store writes 16 bytes at a time, so the tensor's rows must be a multiple of that; got {}"
+            (self._nbytes % 16 == 0).require(message, self._nbytes)
+
+
 class Tma(CopyOp):
     structured, fields = True, ("mbarrier", "multicast", "evict_first")
 
     def __init__(
-        self, tensor_map: _TensorMap, box: Layout, order: list[int], row_bytes: int, element_bits: int
+        self, tensor_map: _TensorMap, box: Layout, order: list[int], row_bytes: int, element_bits: int, row: _Row
     ) -> None:
         self.box, self._map, self._order, self._row_bytes = box, tensor_map, tuple(order), row_bytes
-        self._element_bits = element_bits
+        self._element_bits, self._row = element_bits, row
 
     bit_size = property(lambda self: math.prod(flatten(self.box.shape_tree)) * self._element_bits)
 
@@ -77,6 +90,7 @@ class Tma(CopyOp):
                 raise ValueError(
                     f"a TMA store takes no {', '.join(state)}: it ends with tma_store_commit and tma_store_wait"
                 )
+            self._row.require_whole_pieces()
             tma.TmaStore(len(origin))(address, self._map._ir(), *origin)
             return
         if not isinstance(state.get("mbarrier"), Mbarrier):
@@ -168,7 +182,7 @@ def make_tma_atom(tensor: Tensor, box_layout: Any) -> TmaAtom:
     value = builder.op(
         "fly.tensor_map", [tensor._pointer._ir(), *(x._ir() for x in numbers)], types.TENSOR_MAP, **attributes
     )
-    return TmaAtom(Tma(_TensorMap(value), box, order, row_bytes, dtype.width), extents)
+    return TmaAtom(Tma(_TensorMap(value), box, order, row_bytes, dtype.width, _Row(numbers[0] * nbytes)), extents)
 
 
 def tma_store_commit() -> None:

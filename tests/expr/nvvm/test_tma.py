@@ -145,7 +145,7 @@ def test_a_store_may_not_end_within_16_bytes():
     def launch(x):
         kernel(nvvm.make_tma_atom(x, fx.make_layout(8, 1))).launch()
 
-    with pytest.raises(flydsl.KernelError, match="would overwrite 12 bytes after the tensor's row"):
+    with pytest.raises(flydsl.LaunchError, match="writes 16 bytes at a time.*got 20"):
         launch(torch.zeros(8, dtype=torch.int32)[:5])
 
 

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from prebuilt_kernels import MXTensor, launch_gemm, preshuffle, quantize_mx
-from prebuilt_kernels.gemm._config import Problem, choose_config
+from prebuilt_kernels.gemm._config import Problem
+from prebuilt_kernels.gemm._heuristic import choose_config
 
 from . import gemm_peers
 from .timing import compare, copies_for

@@ -22,6 +22,7 @@ import torch
 
 import flydsl.compiler as flyc
 import flydsl.expr as fx
+from prebuilt_kernels import GemmConfig, MXTensor, launch_gemm, preshuffle
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WITH_TRITON = DEVICE == "cuda" and importlib.util.find_spec("triton") is not None
@@ -57,9 +58,16 @@ def triton_add() -> Callable[[], Any]:
     return lambda: kernel[grid](a, b, c, SIZE, BLOCK)
 
 
+def our_gemm() -> Callable[[], Any]:
+    """The largest prebuilt code: three kernels, of which the last has the fp8 loop and the bf16 one."""
+    a, b = (MXTensor(*(torch.zeros(256, n, dtype=torch.uint8).to(DEVICE) for n in (512, 32)), "fp4") for _ in range(2))
+    with flyc.compile_only():  # what is multiplied does not matter
+        weight = preshuffle(b)
+    return lambda: launch_gemm(a, weight, config=GemmConfig(tile_m=256))
+
+
 # What is timed in a fresh process, by name. Each function imports and allocates, and returns the call to time.
-# A prebuilt kernel joins the table by an entry here.
-FIRST_CALLS: dict[str, Callable[[], Callable[[], Any]]] = {"vector add": our_add}
+FIRST_CALLS: dict[str, Callable[[], Callable[[], Any]]] = {"vector add": our_add, "launch_gemm": our_gemm}
 TRITON_FIRST_CALLS = {"vector add": triton_add}
 
 

@@ -8,13 +8,17 @@ from typing import Any
 
 import torch
 
+from flydsl.runtime.device import device_properties
+
 from .._tensors import check_device, check_tensor, may_overlap, overlaps_itself
 from ..mx import MXTensor
 from ..mx._formats import format_named
 from ..mx._quantize import FLOATS
 from ._config import GemmConfig
-from ._launch import Activations, multiply
-from ._weights import PreshuffledWeight, batched, check_weight
+from ._launch import Request
+from ._operands import Activations, Packed
+from ._parts import multiply
+from ._weights import HOPPER, PreshuffledWeight, batched, check_weight
 
 _OUTPUTS = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -48,12 +52,11 @@ def launch_gemm(
     check_weight(b, (MXTensor, PreshuffledWeight))
     activations = _check_activations(a, a_dtype)
     check_device("a", a.device, "b", b.device)
-    shape, k = _result_shape(a.shape, b.shape), b.shape[-1]
+    shape = _result_shape(a.shape, b.shape)
     weights = batched(b) if isinstance(b, MXTensor) else b._tensors
     if out_dtype not in _OUTPUTS:
         raise TypeError(f"out_dtype must be torch.bfloat16, torch.float16 or torch.float32, got {out_dtype!r}")
-    if config is not None and not isinstance(config, GemmConfig):
-        raise TypeError(f"config must be a GemmConfig or None, got {type(config).__name__}")
+    request = make_request(b, exact, config)
     if bias is not None:
         _check_like("bias", bias, _OUTPUTS, shape[-1:], b.device)
     if out is None:
@@ -63,12 +66,24 @@ def launch_gemm(
         inputs = (x for x in (activations.data, activations.scales, bias, *weights) if x is not None)
         if overlaps_itself(out) or any(may_overlap(out, x) for x in inputs):
             raise ValueError("out must not share memory with an input, nor between its own elements")
-    if not k:  # an empty sum
+    if not request.k:  # an empty sum
         out.detach().copy_(out.new_zeros(()) if bias is None else bias.detach())
     elif math.prod(shape):
         for part, result in _as_batches(activations, out, weights[0].shape[0]):
-            multiply(part, weights, b.dtype, k, bias, result, exact, config)
+            multiply(request, part, weights, bias, result)
     return out
+
+
+def make_request(b: MXTensor | PreshuffledWeight, exact: bool, config: GemmConfig | None) -> Request:
+    if config is not None and not isinstance(config, GemmConfig):
+        raise TypeError(f"config must be a GemmConfig or None, got {type(config).__name__}")
+    target, multiprocessors = device_properties(b.device)
+    kernel = config.kernel if config else "hopper" if target.arch == HOPPER else "mma"
+    if kernel == "hopper" and target.arch != HOPPER:
+        raise ValueError(f"config asks for the Hopper kernel, but the device is {target.arch}")
+    if kernel != "hopper" and isinstance(getattr(b, "_tensors", None), Packed):
+        raise ValueError(f"b is preshuffled for the Hopper kernel, but this runs {kernel!r}: pass b.unshuffle()")
+    return Request(kernel, b.dtype, b.shape[-1], bool(exact), config, multiprocessors)
 
 
 def _check_activations(a: Any, a_dtype: str | None) -> Activations:

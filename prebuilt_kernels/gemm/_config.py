@@ -1,4 +1,4 @@
-"""Choosing how to run a product. Everything here is a pure function of sizes."""
+"""How a product runs: the public config, and the plan that it gives for a problem."""
 
 from __future__ import annotations
 
@@ -95,12 +95,3 @@ def make_plan(config: GemmConfig, problem: Problem) -> Plan:
     if plan.stages < 2:
         raise ValueError(f"config does not leave room for two stages in shared memory: {config}")
     return plan
-
-
-@functools.lru_cache(maxsize=4096)
-def choose_config(problem: Problem, multiprocessors: int) -> GemmConfig:
-    tile_m = next((t for t in (8, 16, 32, 64, 128) if t >= problem.m), 256)
-    split = 2 if 2 * tiles(problem, tile_m, 128) <= multiprocessors else 1
-    return GemmConfig(
-        tile_m=tile_m, split_k=split, stage_k=256 if tile_m <= 32 else 64, fold=tile_m >= 128 and problem.k >= 1024
-    )

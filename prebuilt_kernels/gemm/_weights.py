@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -14,24 +14,10 @@ from .._tensors import with_aligned_rows
 from ..mx import MXTensor
 from ..mx._formats import FORMATS
 from ._fold import VERDICTS, launch_scan
+from ._operands import Packed, Plain
 from ._packing import LINE, PACKET_K, SLAB, WARPGROUP, pack_kernel, packet_lines, unpack
 
 HOPPER = "sm_90a"
-
-
-class Plain(NamedTuple):
-    """An MX matrix as it is stored, with a batch axis."""
-
-    data: torch.Tensor
-    scales: torch.Tensor
-
-
-class Packed(NamedTuple):
-    """Weights in Hopper's layout."""
-
-    packets: torch.Tensor  # uint8 [batch, slabs, lines, 128]
-    factors: torch.Tensor  # f32 [batch, N]
-    verdicts: torch.Tensor
 
 
 class PreshuffledWeight:
@@ -105,11 +91,11 @@ def _pack(
     form = FORMATS[dtype]
     launch_scan(data, scales, form, factors, verdicts)
     slabs, lines, _ = packets.shape.unpack()
-    call = pack_kernel(in_batches(data, batch), in_batches(scales, batch), form, packets)
+    call = pack_kernel(_in_batches(data, batch), _in_batches(scales, batch), form, packets)
     call.launch(grid=slabs * (lines // packet_lines(form)), block=WARPGROUP)
 
 
-def in_batches(matrix: Any, batch: Any) -> Any:
+def _in_batches(matrix: Any, batch: Any) -> Any:
     """A traced ``[batch * rows, columns]`` as ``[batch, rows, columns]``."""
     (total, columns), (step, unit) = matrix.shape.unpack(), matrix.stride.unpack()
     rows = total // batch

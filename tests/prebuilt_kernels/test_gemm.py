@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from prebuilt_kernels import GemmConfig, MXTensor, launch_gemm, preshuffle
-from tests.prebuilt_kernels.gemm_support import check, encode, exactly, normal, operands
+from tests.prebuilt_kernels.gemm_support import assert_close, check, encode, exactly, normal, operands
 
 TIGHT = 2e-5  # for short sums of Gaussian data, far inside the contract
 
@@ -64,6 +64,13 @@ def test_the_hopper_kernel_uses_both_tensor_core_types_and_stores_by_tma(hopper,
 @pytest.mark.parametrize(("n", "k", "pad"), [(1, 32, 8), (65, 2880, 8), (64, 64, 1)])
 def test_narrow_and_misaligned_outputs(device, n, k, pad):
     check(*operands(5, n, k, "bf16", device=device), bound=TIGHT, out_dtype=torch.bfloat16, pad=pad)
+
+
+def test_an_aligned_row_that_ends_inside_16_bytes_leaves_its_neighbours_alone(device):
+    buffer = torch.zeros(5, 72, dtype=torch.bfloat16, device=device)
+    a, b = operands(5, 67, 64, "bf16", device=device)
+    assert_close(launch_gemm(a, b, out=buffer[:, :67]), exactly(a) @ exactly(b).T)
+    assert not buffer[:, 67:].any()
 
 
 @pytest.mark.parametrize("dtype", ["fp4", "fp8"])

@@ -5,8 +5,8 @@ import pickle
 import pytest
 import torch
 
-from prebuilt_kernels import GemmConfig, MXTensor, launch_gemm, preshuffle, quantize_mx
-from prebuilt_kernels.gemm import _launch
+from prebuilt_kernels import GemmConfig, MXTensor, launch_gemm, preshuffle, quantize_mx, warm_up_gemm
+from prebuilt_kernels.gemm import _parts
 from tests.prebuilt_kernels.gemm_support import assert_close, check, encode, exactly, normal, operands
 
 
@@ -67,8 +67,8 @@ def test_empty_operands(device, m, n, k):
 
 @pytest.mark.parametrize("budget", [3000, 40000])
 def test_a_product_is_cut_up_to_bound_its_workspace(device, budget, monkeypatch):
-    monkeypatch.setattr(_launch, "ACTIVATION_BYTES", budget)
-    monkeypatch.setattr(_launch, "WEIGHT_BYTES", budget)
+    monkeypatch.setattr(_parts, "ACTIVATION_BYTES", budget)
+    monkeypatch.setattr(_parts, "WEIGHT_BYTES", budget)
     a, b = operands(30, 72, 256, "fp8", device=device, batch=(3,))
     config = GemmConfig(tile_m=16) if device == "cpu" else None
     for weight in (b, preshuffle(b)):
@@ -169,3 +169,13 @@ def test_bad_arguments_are_named_before_anything_is_written(arguments, error, me
         launch_gemm(**{"a": X, "b": weight(), "out": out} | arguments())
     assert not out.any()
     assert (X == 1).all()
+
+
+def test_after_a_warm_up_no_smaller_batch_compiles(device, monkeypatch):
+    x, b = normal(40, 256, device=device).bfloat16(), preshuffle(encode(normal(384, 256, device=device), "fp4"))
+    warm_up_gemm(x, b, out_dtype=torch.float16)
+    monkeypatch.setenv("FLYDSL_RUNTIME_RUN_ONLY", "1")
+    for m in (1, 8, 9, 23, 40):
+        assert_close(launch_gemm(x[:m], b, out_dtype=torch.float16), exactly(x[:m]) @ exactly(b).T)
+    with pytest.raises(RuntimeError, match="forbids compiling"):
+        launch_gemm(x, b, out_dtype=torch.float16, config=GemmConfig(tile_m=96, split_k=7))

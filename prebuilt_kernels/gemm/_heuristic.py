@@ -1,0 +1,65 @@
+"""Choosing a config: the one of a small fixed set that a model of the Hopper kernel expects to end first."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+
+from ._config import GemmConfig, Problem, make_plan, tiles
+from ._packing import LINE, PACKET_K, SLAB, packet_lines
+
+# (tile_m, tile_n, warpgroups, stage_k)
+_TILES = (
+    (8, 128, 2, 256), (16, 128, 2, 256), (32, 128, 2, 256), (64, 128, 2, 128), (96, 128, 2, 128), (128, 128, 2, 128),
+    (128, 256, 2, 64), (192, 128, 2, 64), (256, 128, 2, 64),
+)  # fmt: skip
+_SPLITS = (1, 2, 3, 4, 6, 8)
+
+# In cycles of a multiprocessor.
+_DECODE = {"bf16": 120, "e4m3": 50}  # for a packet
+_L2_BYTES, _DRAM_BYTES = 36, 1750  # that reach one multiprocessor, and all of them, in a cycle
+_TILE_START, _OUTPUT, _SPLIT, _SCAN = 1000, 0.07, 1500, 3500
+_FOLDED_EFFICIENCY = 0.8
+_STRANDED = 0.1  # the share of multiprocessors that clusters of more than two leave without work
+
+
+def _candidates(problem: Problem, multiprocessors: int) -> Iterator[GemmConfig]:
+    for tile_m, tile_n, warpgroups, stage_k in _TILES:
+        for split_k in _SPLITS:
+            if split_k == 1 or tiles(problem, tile_m, tile_n) * split_k <= 2 * multiprocessors:
+                for fold in (False, True)[: 1 + (problem.may_fold and tile_m >= 64)]:
+                    yield _config(
+                        tile_m, tile_n, warpgroups, max(64, stage_k // problem.planes // (1 + fold)), split_k, fold
+                    )
+
+
+@functools.cache
+def _config(tile_m: int, tile_n: int, warpgroups: int, stage_k: int, split_k: int, fold: bool) -> GemmConfig:
+    return GemmConfig(tile_m=tile_m, tile_n=tile_n, warpgroups=warpgroups, stage_k=stage_k, split_k=split_k, fold=fold)
+
+
+def estimate(config: GemmConfig, problem: Problem, multiprocessors: int) -> float:
+    """Cycles for the whole product, supposing that it folds if it may."""
+    plan = make_plan(config, problem)
+    slabs, packet_bytes = plan.rows // SLAB, packet_lines(plan.form) * LINE
+    activation_bytes = plan.panel_bytes * (0.5 if plan.folds else plan.planes)
+    multiplying = plan.tokens * (1 / _FOLDED_EFFICIENCY if plan.folds else 2 * plan.planes)
+    decoding = _DECODE["e4m3"] + plan.tokens / 4 if plan.folds else _DECODE["bf16"]
+    step = max(slabs * max(multiplying, decoding), (activation_bytes + slabs * packet_bytes) / _L2_BYTES)
+    per_stage = plan.packets(plan.folds)
+    steps = -(-problem.k // (PACKET_K * per_stage * plan.splits)) * per_stage
+    tile = steps * step + _TILE_START + _OUTPUT * plan.rows * plan.tokens + _SPLIT * (plan.splits > 1)
+    at_once = max(1, int(multiprocessors * (1 - _STRANDED * (plan.splits > 2))) // plan.splits)
+    waves = -(-tiles(problem, plan.tokens, plan.rows) // at_once)
+    reading = problem.batch * problem.n * problem.k / (SLAB * PACKET_K) * packet_bytes / _DRAM_BYTES
+    # Between configs that are both bound by memory, the one with more slack is the better.
+    return max(waves * tile, reading) + 0.1 * waves * tile + _SCAN * plan.folds
+
+
+def choose_config(problem: Problem, multiprocessors: int) -> GemmConfig:
+    return _choose(problem._replace(m=-(-problem.m // 8) * 8), multiprocessors)  # tiles are multiples of 8
+
+
+@functools.lru_cache(maxsize=4096)
+def _choose(problem: Problem, multiprocessors: int) -> GemmConfig:
+    return min(_candidates(problem, multiprocessors), key=lambda config: estimate(config, problem, multiprocessors))

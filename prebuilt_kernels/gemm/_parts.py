@@ -1,0 +1,49 @@
+"""Cutting a product into parts whose workspace is bounded."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+
+from ._launch import Request, launch
+from ._operands import Activations, Packed, Plain
+from ._packing import SLAB
+from ._weights import pack
+
+# With the 35 MB at most that the Hopper kernel spills long sums to, these keep the workspace under 1 GiB.
+ACTIVATION_BYTES, WEIGHT_BYTES = 640 << 20, 320 << 20
+
+
+def multiply(request: Request, a: Activations, b: Plain | Packed, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+    """``out[batch, M, N] = a @ b.T + bias``. Nothing is empty."""
+    if isinstance(b, Packed):
+        return _by_tokens(request, a, b, bias, out)
+    batch, _, n = out.shape
+    packs, padded = request.kernel == "hopper", -(-n // SLAB) * SLAB
+    for batches, rows in _slices(batch, padded, b.row_workspace(packs), WEIGHT_BYTES):
+        if rows.start < n:
+            part = pack(b.part(batches, rows), request.weights) if packs else b.part(batches, rows)
+            _by_tokens(request, a.part(batches), part, None if bias is None else bias[rows], out[batches, :, rows])
+            del part  # before the next one is allocated
+
+
+def _by_tokens(
+    request: Request, a: Activations, b: Plain | Packed, bias: torch.Tensor | None, out: torch.Tensor
+) -> None:
+    (batch, m, _), row_bytes = out.shape, a.row_workspace(request.k)
+    if batch * m * row_bytes <= ACTIVATION_BYTES:
+        return launch(request, a.flat(), b, bias, out)
+    for batches, rows in _slices(batch, m, row_bytes, ACTIVATION_BYTES):
+        launch(request, a.part(batches, rows).flat(), b.part(batches), bias, out[batches, rows])
+
+
+def _slices(batch: int, rows: int, row_bytes: int, budget: int) -> Iterator[tuple[slice, slice]]:
+    """Parts of the batch and of the rows that each fit the budget, or are a single row."""
+    most = budget // row_bytes if row_bytes else batch * rows
+    if most < rows:
+        most = most // 256 * 256 or most // 8 * 8 or max(most, 1)  # whole tiles, and aligned slices of the output
+    group = max(1, most // rows)
+    for first, row in itertools.product(range(0, batch, group), range(0, rows, most)):
+        yield slice(first, first + group), slice(row, row + most)

@@ -145,7 +145,7 @@ def test_a_store_may_not_end_within_16_bytes():
     def launch(x):
         kernel(nvvm.make_tma_atom(x, fx.make_layout(8, 1))).launch()
 
-    with pytest.raises(flydsl.LaunchError, match="writes 16 bytes at a time.*got 20"):
+    with pytest.raises(flydsl.LaunchError, match=r"writes 16 bytes at a time.*got 20"):
         launch(torch.zeros(8, dtype=torch.int32)[:5])
 
 

@@ -58,7 +58,7 @@ def _check(name: str, out: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> No
         raise RuntimeError(f"{name} is wrong at {(*out.shape, a.shape[1])}: a row's error is {error:.1e}")
 
 
-def measure(shape: Shape, format: str, b: MXTensor, wide_b: torch.Tensor, suite: str, bursts: int) -> dict[str, float]:
+def measure(shape: Shape, format: str, b: MXTensor, wide_b: torch.Tensor, suite: str, options: Any) -> dict[str, float]:
     """Microseconds per call, by contender."""
     m, n, k = shape
     a: Any = torch.randn(m, k, device="cuda", dtype=torch.bfloat16)
@@ -76,13 +76,13 @@ def measure(shape: Shape, format: str, b: MXTensor, wide_b: torch.Tensor, suite:
         config = choose_config(problem, torch.cuda.get_device_properties().multi_processor_count)
         narrow = dataclasses.replace(config, wide_stores=False)
         contenders["narrow stores"] = (lambda i: launch_gemm(activations[i], weights[i], out=out, config=narrow), many)
-    if suite == "batch":
+    if suite == "batch" and options.peers:
         peers = gemm_peers.for_format(format, activations, _copies(b, many), out)
         contenders |= {name: (call, many) for name, call in peers.items()}
     for name, (call, _) in contenders.items():
         out.fill_(torch.nan)
         _check(name, call(0), wide_a, wide_b)
-    return compare(contenders, bursts)
+    return compare(contenders, options.bursts)
 
 
 def table(rows: list[dict[str, Any]]) -> str:
@@ -105,6 +105,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=["batch"])
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS, help="of A; B is preshuffled fp4")
     parser.add_argument("--bursts", type=int, default=7, help="replays of each graph, of which the median counts")
+    parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True, help="time Triton's kernels")
     parser.add_argument("--output", type=Path, default=Path("build/gemm"), help="writes OUTPUT.md and OUTPUT.json")
     options = parser.parse_args(argv)
     if not torch.cuda.is_available():
@@ -119,7 +120,7 @@ def main(argv: list[str]) -> None:
             b = quantize_mx(torch.randn(shape[1:], device="cuda", dtype=torch.bfloat16), "fp4")
             wide_b = _dequantized(b)
             for format in options.formats:
-                times = measure(shape, format, b, wide_b, suite, options.bursts)
+                times = measure(shape, format, b, wide_b, suite, options)
                 rows.append({"shape": shape, "format": format, "times": times})
         report.append(f"## {suite}\n\n{table(rows)}")
         print(report[-1], flush=True)

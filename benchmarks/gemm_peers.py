@@ -33,8 +33,9 @@ def _dot_scaled(activations: list[Any], weights: list[Any], out: torch.Tensor) -
 
 
 def _matmul_ogs(activations: list[Any], weights: list[Any]) -> Call:
-    """With its own heuristics, on its Hopper layouts."""
+    """On its Hopper layouts. At small M its own heuristic leaves most of the card idle, so K is split by force."""
     from triton_kernels.matmul_ogs import PrecisionConfig, matmul_ogs
+    from triton_kernels.matmul_ogs_details import opt_flags
     from triton_kernels.tensor import FP4, convert_layout, wrap_torch_tensor
     from triton_kernels.tensor_details import layout
 
@@ -46,5 +47,8 @@ def _matmul_ogs(activations: list[Any], weights: list[Any]) -> Call:
             weight_scale=convert_layout(wrap_torch_tensor(b.scales[None].mT), scales, **scale_options)
         )
 
+    m = len(activations[0])
+    opt_flags.reset_opt_flags_constraints()
+    opt_flags.update_opt_flags_constraints({"split_k": 4 if m <= 64 else 2} if m < 256 else {})
     prepared = [prepare(b) for b in weights]
     return lambda i: matmul_ogs(activations[i][None], prepared[i][0], None, precision_config=prepared[i][1])[0]

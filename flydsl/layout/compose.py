@@ -14,7 +14,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from flydsl.errors import LayoutError
-from flydsl.layout.layout import UNIT, Layout, Mode, flat_modes, from_flat_modes, join, mode_text, modes
+from flydsl.layout.layout import UNIT, Layout, Mode, flat_modes, from_flat_modes, join, mode_text, modes, remembered
 from flydsl.layout.leaf import (
     Condition,
     Int,
@@ -51,6 +51,7 @@ def composition(layout: Any, tiler: Any) -> Any:
     return transform(layout, lambda plain: by_mode(compose, plain, to_tiler(tiler)))
 
 
+@remembered
 def compose(layout: Layout, tiler: Layout) -> Layout:
     """:func:`composition` of two plain layouts."""
     return _Composition(layout, tiler).result()

@@ -1,6 +1,7 @@
 """:class:`Layout`: a shape and a stride, read as a function from coordinates to offsets."""
 
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 from flydsl.errors import LayoutError
@@ -138,6 +139,21 @@ def from_trees(shape: Tree, stride: Tree) -> Layout:
     layout = object.__new__(Layout)
     vars(layout).update(shape_tree=shape, stride_tree=stride)
     return layout
+
+
+def remembered(function: Callable[[Layout, Layout], Layout]) -> Callable[[Layout, Layout], Layout]:
+    """``function`` with its results kept for static layouts, of which an unrolled loop asks the same at every step."""
+
+    @functools.lru_cache(maxsize=4096)
+    def of_trees(*trees: Tree) -> Layout:
+        return function(from_trees(*trees[:2]), from_trees(*trees[2:]))
+
+    @functools.wraps(function)
+    def of_layouts(a: Layout, b: Layout) -> Layout:
+        trees = a.shape_tree, a.stride_tree, b.shape_tree, b.stride_tree
+        return of_trees(*trees) if is_static(trees) else function(a, b)
+
+    return of_layouts
 
 
 UNIT = from_trees(1, 0)

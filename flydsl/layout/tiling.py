@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from flydsl.errors import LayoutError
 from flydsl.layout.compose import compose
 from flydsl.layout.inverse import complement, gaps
-from flydsl.layout.layout import UNIT, Layout, concat, from_flat_modes, join, modes
+from flydsl.layout.layout import UNIT, Layout, concat, from_flat_modes, join, modes, remembered
 from flydsl.layout.leaf import Int, is_const, mul
 from flydsl.layout.measure import cosize
 from flydsl.layout.simplify import normalize
@@ -22,6 +22,7 @@ _Split: TypeAlias = Callable[[Layout, Layout], Layout]
 """A divide or a product of two plain layouts. The result has two modes."""
 
 
+@remembered
 def _divide(layout: Layout, divisor: Layout) -> Layout:
     if any(is_const(extent, 0) for extent in flatten(divisor.shape_tree)):
         raise LayoutError(f"cannot divide {layout.text}: the tile {divisor.text} is empty")

@@ -53,7 +53,7 @@ class Value:
 def is_static(field: Any) -> bool:
     """Whether a leaf, a value or a nested tuple of those holds no traced integer."""
     if type(field) is tuple:
-        return all(map(is_static, field))
+        return all(type(part) is int or is_static(part) for part in field)
     return field.is_static if isinstance(field, Value) else not is_traced(field)
 
 

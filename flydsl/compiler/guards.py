@@ -10,7 +10,6 @@ from __future__ import annotations
 import argparse
 import collections
 import contextlib
-import dis
 import functools
 import gc
 import importlib.util
@@ -26,6 +25,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .bytecode import names_in
 from .conditions import LONG, Source, attempt, is_frozen, require, static_key
 from .origins import is_library, is_trusted
 from .tripwire import FUNCTION_FIELDS, Tripwire, can_watch
@@ -52,42 +52,6 @@ class _Guard(NamedTuple):
         Any, ...
     ]  # dicts or a function, of which one must change before it fails; empty if that is not known
     was_unset: bool
-
-
-class _Names(NamedTuple):
-    """What some code mentions, with the functions nested in it."""
-
-    globals: frozenset[str]
-    attributes: frozenset[str]
-    stored: frozenset[str]
-    strings: frozenset[str]
-    imports: frozenset[str]
-
-
-@functools.lru_cache(maxsize=4096)
-def _names(code: types.CodeType) -> _Names:
-    found: dict[str, set[str]] = {field: set() for field in _Names._fields}
-    constants: list[Any] = [0, 0]
-    for instruction in dis.get_instructions(code):
-        name, value = instruction.opname, instruction.argval
-        if name in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
-            found["globals"].add(value)
-        elif name in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
-            found["attributes"].add(value)
-        elif name in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"):
-            found["stored"].add(value)
-        elif name == "MATCH_CLASS":
-            found["attributes"].add("getattr")
-        elif name == "IMPORT_NAME":
-            found["imports"].add("." * constants[-2] + value)
-        elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
-            constants.append(value)
-    found["strings"].update(each for each in constants if isinstance(each, str) and each.isidentifier())
-    for nested in code.co_consts:
-        if isinstance(nested, types.CodeType):
-            for field, names in zip(_Names._fields, _names(nested), strict=True):
-                found[field] |= names
-    return _Names(*map(frozenset, found.values()))
 
 
 def _is_static(value: Any) -> bool:
@@ -208,7 +172,7 @@ class _Search:
                 self._bind(value, (key,), "{0}.get({1})", item, key)
 
     def _visit_function(self, function: types.FunctionType) -> None:
-        names, scope = _names(function.__code__), function.__globals__
+        names, scope = names_in(function.__code__), function.__globals__
         if is_library(
             scope.get("__name__")
         ):  # its own globals are trusted, but it may read the objects that it is given
@@ -216,7 +180,8 @@ class _Search:
             return
         mentioned = names.globals | names.attributes
         self._attributes |= names.attributes | (mentioned & _REFLECTION)
-        self.stored |= names.stored | (names.strings if mentioned & {"setattr", "__setattr__"} else set())
+        self.stored |= names.stored_globals | names.stored_attributes | names.stored_cells
+        self.stored |= names.strings if mentioned & {"setattr", "__setattr__"} else set()
         self._bind(function, "__code__", "{0}.__code__", function.__code__)
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import dis
 import functools
 import gc
 import itertools
@@ -17,6 +16,7 @@ import numpy as np
 
 from ...errors import CompileError
 from ...ir.source import is_internal
+from ..bytecode import names_in
 from .atoms import unchanged
 from .state import Recorder, has_changed, is_users_class
 
@@ -68,14 +68,14 @@ class Surroundings:
     def _follow_function(self, function: types.FunctionType) -> None:
         code = function.__code__
         if not is_internal(code.co_filename):
-            self.watch(function.__globals__, _names(code, "LOAD_GLOBAL", "STORE_GLOBAL"))
+            self.watch(function.__globals__, names_in(code).globals | names_in(code).stored_globals)
         elif code.co_name != "<lambda>":  # the operands of a chained comparison are behind one of ours
             return
         self.record(function.__defaults__)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # it is unbound
                 self.record(cell.cell_contents)
-                if name in _names(code, "STORE_DEREF"):
+                if name in names_in(code).stored_cells:
                     self.cells[id(cell)] = name, cell
 
     def check(self, what: str) -> None:
@@ -91,12 +91,6 @@ class Surroundings:
                 raise CompileError(
                     f"a {type(x).__name__} from outside {what} cannot change inside it; use a list, a dict or a tensor"
                 )
-
-
-@functools.lru_cache(maxsize=4096)
-def _names(code: types.CodeType, *instructions: str) -> set[str]:
-    own = {each.argval for each in dis.get_instructions(code) if each.opname in instructions}
-    return own.union(*(_names(each, *instructions) for each in code.co_consts if isinstance(each, types.CodeType)))
 
 
 def _state(x: Any) -> list[Any] | None:

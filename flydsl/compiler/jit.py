@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
+import gc
 import inspect
 import operator
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .. import environment
@@ -97,8 +99,9 @@ class JitFunction(Decorated):
                     return code
             hints = checked_hints(copy.deepcopy(self.compile_hints))
             roots = [self._source.function, *static_values(specs)]
-            trace, guards = watch(lambda: self._trace(call, hints), roots, call.instance)
-            program = load_module(trace, call.device, options, self.__name__)
+            with _collector_paused():
+                trace, guards = watch(lambda: self._trace(call, hints), roots, call.instance)
+                program = load_module(trace, call.device, options, self.__name__)
             if program is None:
                 return None
             code = Specialization(call, program, guards, hints)
@@ -116,6 +119,18 @@ class JitFunction(Decorated):
             self._inline(values)
             check_launched(host)
         return trace
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A trace makes enough objects to set off a full collection, which with torch loaded takes about 0.1 s."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
 
 
 def _remember(table: dict[Any, tuple[Any, ...]], key: Any, item: Any, limit: int) -> None:

@@ -1,5 +1,6 @@
 """The disk cache, ahead-of-time use and the environment variables."""
 
+import gc
 import logging
 import os
 import re
@@ -253,6 +254,17 @@ def test_debug_info_names_the_python_lines(dumped, monkeypatch, tmp_path, level)
     if shutil.which("ptxas"):
         (source := tmp_path / "lines.ptx").write_text(ptx)
         subprocess.run(["ptxas", "-arch=sm_90a", source, "-o", tmp_path / "lines.cubin"], check=True)
+
+
+@pytest.mark.parametrize("running", [True, False])
+def test_a_failed_trace_leaves_the_collector_as_it_was(running):
+    (gc.enable if running else gc.disable)()
+    try:
+        with pytest.raises(ZeroDivisionError):
+            flyc.jit(lambda: 1 // 0)()
+        assert gc.isenabled() == running
+    finally:
+        gc.enable()
 
 
 def test_the_log(cache, monkeypatch, caplog):

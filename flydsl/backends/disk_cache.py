@@ -49,30 +49,34 @@ def key_of(*inputs: object) -> str:
     return hashlib.sha256(_join([_own_source(), *encoded])).hexdigest()
 
 
-def read(key: str) -> list[bytes] | None:
-    folder = environment.cache_folder()
-    if folder is None:
+def read(key: str, shelf: str = "") -> list[bytes] | None:
+    """``shelf`` is a subfolder, for entries that are not compiled programs."""
+    root = environment.cache_folder()
+    if root is None:
         return None
+    folder = root / shelf
     try:
         with open(folder / key, "rb") as file:
             status, data = os.fstat(file.fileno()), file.read()
     except OSError:
         return None
     checksum, body = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
-    # An entry is machine code that this process will run. Root may have installed it, as in a container image.
+    # An entry is code that this process will run. Root may have installed it, as in a container image.
     if status.st_uid not in (os.geteuid(), 0) or status.st_mode & _WRITABLE_BY_OTHERS:
         environment.logger().warning("ignoring %s, which another user owns or can change", folder / key)
         return None
     return _split(body) if checksum == _checksum(key, body) else None
 
 
-def write(key: str, parts: Sequence[bytes]) -> bool:
+def write(key: str, parts: Sequence[bytes], shelf: str = "") -> bool:
     """Returns whether the entry is now on disk."""
-    folder, body, temporary = environment.cache_folder(), _join(parts), None
-    if folder is None:
+    root, body, temporary = environment.cache_folder(), _join(parts), None
+    if root is None:
         return False
+    folder = root / shelf
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for each in (root, folder):
+            each.mkdir(mode=0o700, parents=True, exist_ok=True)
         descriptor, temporary = tempfile.mkstemp(dir=folder, prefix=".")  # readable by this user alone
         with open(descriptor, "wb") as file:
             file.write(_checksum(key, body) + body)

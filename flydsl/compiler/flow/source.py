@@ -4,14 +4,18 @@ from __future__ import annotations
 import __future__
 
 import ast
+import contextlib
 import dis
 import functools
 import linecache
+import marshal
+import sys
 import types
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ...backends import disk_cache
 from ...errors import CompileError
 from ...ir.source import Site
 from ..diagnostics import WITHOUT_SOURCE
@@ -20,9 +24,10 @@ from .rewrite import Rewriter
 from .syntax import RUNTIME, code
 
 _LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
-_versions: dict[
-    str, list[list[str]]
-] = {}  # the lines of each file, as they were each time that they were seen to differ
+_PYTHON = sys.version, sys.implementation.cache_tag, sys.flags.optimize  # what else decides the bytecode
+_SHELF = "python"
+# The lines of each file, as they were each time that they were seen to differ.
+_versions: dict[str, list[list[str]]] = {}
 
 
 class Rewritable:
@@ -53,18 +58,32 @@ class Rewritable:
 
 @functools.lru_cache(maxsize=1024)
 def _twin(original: types.CodeType, filename: str) -> types.CodeType | None:
-    flags, key = original.co_flags & _LAZY_ANNOTATIONS, (original.co_name, original.co_firstlineno)
+    """On disk a twin lies beside the code of its source, which must still be what the function does."""
+    flags, place = original.co_flags & _LAZY_ANNOTATIONS, (original.co_name, original.co_firstlineno)
     for lines in reversed(_versions.get(filename, [])):
-        last_line, owner, compiled = _definitions("".join(lines), flags).get(key, (0, None, None))
+        source = "".join(lines)
+        key = disk_cache.key_of(_PYTHON, filename, source, flags, place, original.co_qualname, original.co_freevars)
+        if parts := disk_cache.read(key, _SHELF):
+            if _is_same(original, marshal.loads(parts[0])):
+                return marshal.loads(parts[1])
+            continue
+        last_line, owner, compiled = _definitions(source, flags).get(place, (0, None, None))
         if compiled and _is_same(original, compiled):
-            # Only these lines are parsed, under a header that allows for their indentation.
-            text, header = "".join(lines[key[1] - 1 : last_line]), lines[key[1] - 1][0].isspace()
-            node: Any = _quietly(ast.parse, "\n" * (key[1] - 1 - header) + "if 1:\n" * header + text).body[0]
             try:
-                return _rewrite(node.body[0] if header else node, owner, original)
+                twin = _rewrite(_parse(lines, original.co_firstlineno, last_line), owner, original)
             except RecursionError:
                 raise CompileError(f"the statements of {original.co_name} nest too deeply to be rewritten") from None
+            with contextlib.suppress(ValueError):  # it nests too deeply for marshal
+                disk_cache.write(key, [marshal.dumps(compiled), marshal.dumps(twin)], _SHELF)
+            return twin
     return None
+
+
+def _parse(lines: list[str], first: int, last: int) -> ast.FunctionDef:
+    """Only these lines are parsed, under a header that allows for their indentation."""
+    text, header = "".join(lines[first - 1 : last]), lines[first - 1][0].isspace()
+    node = _quietly(ast.parse, "\n" * (first - 1 - header) + "if 1:\n" * header + text).body[0]
+    return node.body[0] if header else node
 
 
 def _rewrite(node: ast.FunctionDef, owner: str | None, original: types.CodeType) -> types.CodeType:

@@ -23,24 +23,24 @@ ANY_ITEM, METHOD = None, "()"
 
 def code(template: str, at: Any, **holes: Any) -> list[Any]:
     """Statements parsed from ``template`` and placed on the line of ``at``. Holes stand for expressions or blocks."""
+    line, column = at.lineno, at.col_offset
 
-    class Fill(ast.NodeTransformer):
-        def visit_Name(self, node: ast.Name) -> Any:
-            return holes.get(node.id, node)
-
-        def visit_Expr(self, node: ast.Expr) -> Any:
-            filled: Any = self.visit(node.value)
-            if isinstance(filled, list):
-                return filled or ast.copy_location(ast.Pass(), node)
-            node.value = filled
+    def fill(node: Any) -> Any:
+        if isinstance(node, list):
+            return [each for item in map(fill, node) for each in (item if isinstance(item, list) else [item])]
+        if not isinstance(node, ast.AST):
             return node
+        if isinstance(node, ast.Name) and node.id in holes:
+            return holes[node.id]
+        if node._attributes:
+            vars(node).update(lineno=line, end_lineno=line, col_offset=column, end_col_offset=column)
+        for field in node._fields:
+            setattr(node, field, fill(getattr(node, field)))
+        if isinstance(node, ast.Expr) and isinstance(node.value, list):
+            return node.value or ast.copy_location(ast.Pass(), node)
+        return node
 
-    tree = ast.parse(template)
-    node: Any
-    for node in ast.walk(tree):
-        node.lineno = node.end_lineno = at.lineno
-        node.col_offset = node.end_col_offset = at.col_offset
-    return Fill().visit(tree).body
+    return fill(ast.parse(template).body)
 
 
 def expression(template: str, at: Any, **holes: Any) -> Any:

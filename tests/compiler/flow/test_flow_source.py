@@ -8,6 +8,7 @@ import pytest
 
 import flydsl.compiler as flyc
 import flydsl.expr as fx
+from flydsl.compiler.flow import source as rewriting
 
 
 def cell(source, name):
@@ -71,6 +72,33 @@ def test_a_file_that_is_edited_after_import(same, run, tmp_path):
     same(modules[0]["f"], modules[0]["g"], runpy.run_path(str(seen))["g"])
     with pytest.raises(RuntimeError, match="has changed since it was imported"):
         run(modules[1]["f"])
+
+
+def test_rewritten_code_comes_from_disk_and_is_never_stale(tmp_path, monkeypatch):
+    def load(value):
+        path.write_text(f"def f(x):\n    return {value} if x else 2\n")
+        return runpy.run_path(str(path))["f"]
+
+    def in_a_new_process(function):
+        rewriting._twin.cache_clear()
+        rewriting._versions.pop(str(path), None)
+        return rewriting.Rewritable(function, "@flyc.jit").rewritten()
+
+    def counting(*args, original=rewriting._rewrite):
+        rewrites.append(args)
+        return original(*args)
+
+    path, rewrites = tmp_path / "edited.py", []
+    monkeypatch.setattr(rewriting, "_rewrite", counting)
+    monkeypatch.setenv("FLYDSL_RUNTIME_CACHE_DIR", str(tmp_path / "cache"))
+    old = load(1)
+    first, second = in_a_new_process(old), in_a_new_process(old)
+    assert first.__code__ == second.__code__ != old.__code__ and second(True) == 1 and len(rewrites) == 1
+    (entry,) = (tmp_path / "cache/python").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-1])
+    assert in_a_new_process(old)(True) == 1 and len(rewrites) == 2
+    assert in_a_new_process(load(111))(True) == 111 and len(rewrites) == 3
+    assert in_a_new_process(old) is old  # the file's entry is not what this function does
 
 
 @pytest.mark.parametrize("device", ["cpu"])

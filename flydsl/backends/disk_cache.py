@@ -39,8 +39,9 @@ def _checksum(key: str, body: bytes) -> bytes:
 
 @functools.cache
 def _own_source() -> bytes:
-    package = Path(__file__).parent.parent
-    return hashlib.sha256(_join([path.read_bytes() for path in sorted(package.rglob("*.py"))])).digest()
+    tree = os.walk(Path(__file__).parent.parent)
+    paths = sorted(os.path.join(folder, name) for folder, _, names in tree for name in names if name.endswith(".py"))
+    return hashlib.sha256(_join([Path(path).read_bytes() for path in paths])).digest()
 
 
 def key_of(*inputs: object) -> str:

@@ -15,10 +15,13 @@ from . import semantics
 from .enum import RoundingMode
 from .fast_math import fastmath
 
+_FLOATS = float, np.floating
+_NUMBERS = int, float, np.number, np.bool_
+
 
 def fold(x: Any, dtype: Any) -> Any:
     """The Python number that ``dtype`` holds for the Python number ``x``."""
-    if not isinstance(x, int | float | np.number | np.bool_):
+    if not isinstance(x, _NUMBERS):
         raise TypeError(f"cannot convert {x!r} ({type(x).__name__}) to {dtype.__name__}")
     if dtype.width == 1:
         return bool(x)
@@ -28,7 +31,7 @@ def fold(x: Any, dtype: Any) -> Any:
         with np.errstate(all="ignore"):
             return float(dtype.numpy_dtype(x if dtype.width >= 32 else _odd_f32(float(x))))
     low = -(1 << dtype.width - 1) if dtype.signed else 0
-    if isinstance(x, float | np.floating):
+    if isinstance(x, _FLOATS):
         return 0 if math.isnan(x) else int(min(max(float(x), low), low + (1 << dtype.width) - 1))
     return (int(x) - low) % (1 << dtype.width) + low
 

@@ -196,6 +196,9 @@ class Integer(Numeric, Dynamic):
     _divisor: int
 
     def __init__(self, x: Any = 0) -> None:
+        if type(x) is Value:  # the result of every traced operation
+            self._value, self._divisor = x, 1
+            return
         if isinstance(x, IntTuple) and x.is_leaf:
             x = x.tree
         if isinstance(x, Integer) and not x.is_static():

@@ -186,7 +186,8 @@ def flat_modes(layout: Layout) -> list[Mode]:
 def from_flat_modes(leaves: Iterable[Mode]) -> Layout:
     """The flat layout with these leaves. A single one is not wrapped, and none at all gives ``1:0``."""
     extents, strides = zip(*(list(leaves) or [(1, 0)]), strict=True)
-    return Layout(unwrap(extents), unwrap(strides))
+    is_valid = {*map(type, extents + strides)} == {int} and min(extents) >= 0  # as nearly all are
+    return (from_trees if is_valid else Layout)(unwrap(extents), unwrap(strides))
 
 
 def mode_text(mode: Mode) -> str:

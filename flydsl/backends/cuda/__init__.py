@@ -9,7 +9,6 @@ from .. import toolchain
 from ..backend import Binary, Dump, OnLoad, Program
 from ..host import compile_host, split
 from . import maths
-from .ptx import generate_ptx
 
 __all__ = ["compile", "fingerprint", "load"]
 
@@ -20,6 +19,8 @@ def fingerprint(text: str) -> Sequence[object]:
 
 
 def compile(module: Any, target: GPUTarget, options: Options, dump: Dump | None) -> Binary:
+    from .ptx import generate_ptx  # code from the disk cache needs none of it
+
     host, kernels = split(module)
     image = compile_host(host, kernels, target, dump)
     ptx = generate_ptx(kernels, target, options, dump)

@@ -67,15 +67,16 @@ class Surroundings:
 
     def _follow_function(self, function: types.FunctionType) -> None:
         code = function.__code__
-        if not is_internal(code.co_filename):
-            self.watch(function.__globals__, names_in(code).globals | names_in(code).stored_globals)
-        elif code.co_name != "<lambda>":  # the operands of a chained comparison are behind one of ours
-            return
+        if (internal := is_internal(code.co_filename)) and code.co_name != "<lambda>":
+            return  # the operands of a chained comparison are behind a lambda of ours
+        names = names_in(code)
+        if not internal:
+            self.watch(function.__globals__, names.globals | names.stored_globals)
         self.record(function.__defaults__)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # it is unbound
                 self.record(cell.cell_contents)
-                if name in names_in(code).stored_cells:
+                if name in names.stored_cells:
                     self.cells[id(cell)] = name, cell
 
     def check(self, what: str) -> None:

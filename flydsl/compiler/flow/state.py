@@ -113,13 +113,15 @@ class Recorder:
         self.others: list[Any] = []
 
     def __call__(self, x: Any) -> Any:
-        if not is_container(type(x)):
-            self.others += () if _is_plain(type(x)) else (x,)
+        if _is_plain(kind := type(x)):
+            return x
+        if not is_container(kind):
+            self.others.append(x)
             return x
         if id(x) in self.nodes:
             return self.nodes[id(x)]
         self.nodes[id(x)] = x  # where it contains itself, it is an atom
-        self.others.append(type(x))
+        self.others.append(kind)
         keys, items = _contents(x)
         node = Node(x, keys, items if all(map(_is_plain, set(map(type, items)))) else list(map(self, items)))
         self.nodes[id(x)] = node

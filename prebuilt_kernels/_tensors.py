@@ -1,5 +1,6 @@
 """Checks and views that the launchers share."""
 
+import math
 from typing import Any
 
 import torch
@@ -25,9 +26,8 @@ def check_device(
 
 def has_aligned_rows(x: torch.Tensor) -> bool:
     """Whether each row is contiguous and starts on a 16-byte boundary."""
-    size, (*outer, last) = x.element_size(), x.stride()
-    steps = (stride * size for stride, extent in zip(outer, x.shape, strict=False) if extent > 1)
-    return last == 1 and x.data_ptr() % VECTOR_BYTES == 0 and not any(step % VECTOR_BYTES for step in steps)
+    *outer, last = x.stride()
+    return last == 1 and (x.data_ptr() | math.gcd(*outer) * x.element_size()) % VECTOR_BYTES == 0
 
 
 def with_aligned_rows(x: torch.Tensor) -> torch.Tensor:

@@ -34,6 +34,7 @@ class Scope:
 
     def __init__(self, function: Function, what: str) -> None:
         self.function, self.what, self.site, self.open = function, what, user_site(), True
+        function.unplaced[self] = None
         trace = function.trace
         self.block = trace.unplaced.regions[0].blocks.append()
         self.cursor = trace.mlir.ir.InsertionPoint(self.block)
@@ -42,12 +43,19 @@ class Scope:
         trace = self.function.trace
         return Value(self.block.add_argument(trace.mlir.type(type), trace.location()), type, self)
 
+    def abandoned(self) -> CompileError:
+        return CompileError(
+            f"an exception was raised inside the {self.what} at {self.site} and caught outside it; "
+            "exceptions happen while tracing, so they cannot depend on a run-time condition"
+        )
+
 
 class Function:
     """A host function or a kernel being traced."""
 
     def __init__(self, trace: Trace, name: str, is_kernel: bool) -> None:
         self.trace, self.name, self.is_kernel = trace, name, is_kernel
+        self.unplaced: dict[Scope, None] = {}  # the scopes that no operation holds yet
         self.body = self.scope = Scope(self, f"{'kernel' if is_kernel else 'jit function'} {name}")
         self.attributes: dict[str, Any] = {}
         self.state: dict[Any, Any] = {}  # what the language remembers per function, under keys of its own
@@ -120,10 +128,7 @@ class Function:
 
     def leave(self, scope: Scope, outer: Scope) -> None:
         if self.scope is not scope:
-            raise CompileError(
-                f"an exception was raised inside the {self.scope.what} at {self.scope.site} and caught outside it; "
-                "exceptions happen while tracing, so they cannot depend on a run-time condition"
-            )
+            raise self.scope.abandoned()
         self.scope, scope.open = outer, False
 
     def _finish(self) -> None:
@@ -134,6 +139,9 @@ class Function:
         self._prologue.erase()
         self.op("func.return")
         self.leave(self.body, self.body)
+        for scope in self.unplaced:
+            if scope is not self.body:  # its effects would be lost, and it would outlive the values that it uses
+                raise scope.abandoned()
         signature = Syntax(f"({', '.join(self._parameters)}) -> ()")
         attributes = {"sym_name": self.name, "function_type": signature, "fly.kernel": self.is_kernel}
         cursor = self.trace.mlir.ir.InsertionPoint(self.trace.module.body)
@@ -161,6 +169,7 @@ class Function:
         )
         for index, scope in enumerate(regions):
             scope.block.append_to(created.regions[index])
+            del self.unplaced[scope]
         return created
 
     def _marker(self) -> Any:
@@ -185,7 +194,7 @@ class Function:
         if scope.function is not self:
             return CompileError(
                 f"a traced value of the {scope.function.body.what} is used in the {self.body.what}; "
-                "pass it as an argument"
+                "pass it as an argument, by itself or in a tuple, list, dict or struct"
             )
         return CompileError(
             f"a traced value has leaked from the {scope.what} at {scope.site}; "

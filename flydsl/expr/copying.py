@@ -64,6 +64,11 @@ def _check_contiguous(atom: CopyAtom, operand: Tensor) -> None:
         raise ValueError(f"{message} laid out as {call.text}: {operand}; use a narrower atom or other values")
 
 
+def _same_size(a: Any, b: Any) -> bool:
+    """Whether the sizes are known, while tracing, to be equal."""
+    return (size(a) == size(b)) is True
+
+
 def _unwrapped(tensor: Tensor) -> Tensor:
     while type(tensor.layout.shape_tree) is tuple and tensor.layout.rank == 1:
         tensor = get_(tensor, 0)
@@ -87,7 +92,7 @@ def _unroll(atom: CopyAtom, src: Tensor, dst: Tensor, pred: Tensor | None) -> No
         return _call(atom, src, dst, None if pred is None else pred[0])
     sources, targets = group(src, 1, rank), group(dst, 1, rank)
     count = get_(sources, 1)._count("copy, beyond the first mode,")
-    if any(a != b for a, b in zip(map(size, list(src.shape)[1:]), map(size, list(dst.shape)[1:]), strict=True)):
+    if not all(map(_same_size, list(src.shape)[1:], list(dst.shape)[1:])):
         raise ValueError(f"copy needs operands whose modes have equal sizes, got {src} and {dst}")
     for i, flags in enumerate(_split_flags(pred, src, count)):
         _unroll(atom, sources[None, i], targets[None, i], flags)
@@ -95,12 +100,12 @@ def _unroll(atom: CopyAtom, src: Tensor, dst: Tensor, pred: Tensor | None) -> No
 
 def _split_flags(pred: Tensor | None, operand: Tensor, count: int) -> list[Any]:
     """The part of ``pred`` for each of the ``count`` slices of an operand."""
-    if pred is None or size(pred) == 1:
+    if pred is None or _same_size(pred, 1):
         return [pred] * count
     rank = operand.layout.rank
-    if pred.layout.rank == rank and size(group(pred, 1, rank).shape[1]) == count:
+    if pred.layout.rank == rank and _same_size(group(pred, 1, rank).shape[1], count):
         return [group(pred, 1, rank)[None, i] for i in range(count)]
-    if size(pred) != count:
+    if not _same_size(pred, count):
         raise ValueError(f"pred needs one flag for each call of the atom, but is {pred} for the operand {operand}")
     return [Tensor(pred._pointer_at(i), Layout(1, 0)) for i in range(count)]
 
@@ -112,6 +117,7 @@ def _indexed(what: str, copy_atom: Any, base: Any, offsets: Tensor, data: Tensor
         raise ValueError(f"{what} moves {values} values for each of {count} offsets, but the data is {data}")
     if pred is not None and as_tensor(pred, "pred")._count(what) != count:
         raise ValueError(f"{what} needs a flag for each of {count} offsets, got {pred}")
+    _check_contiguous(atom, data)
     run = Layout(values, 1)
     for i in range(count):
         flag = None if pred is None else pred[i]

@@ -12,7 +12,6 @@ from flydsl.layout.tree import (
     Basis,
     Tree,
     TreeValue,
-    congruent,
     flatten,
     product,
     subtree,
@@ -21,7 +20,7 @@ from flydsl.layout.tree import (
     tree_text,
     wrap,
 )
-from flydsl.layout.value import is_static, structural_key
+from flydsl.layout.value import is_static, same, structural_key
 
 
 def _forward(op: Callable[[Any, Any], Any], *, reflected: bool = False) -> Callable[["IntTuple", Any], Any]:
@@ -38,8 +37,8 @@ class IntTuple(TreeValue):
     """A leaf or a nested tuple of leaves: a shape, a stride or a coordinate.
 
     A leaf takes part in arithmetic and ordering as its value does, and a static one serves wherever Python wants an
-    ``int``. A tuple iterates over its modes. ``==`` compares structure, also with ints and tuples; ``8`` and ``(8,)``
-    differ.
+    ``int``. A tuple iterates over its modes. ``==`` compares nesting and leaves, also with ints and tuples;
+    ``8`` and ``(8,)`` differ.
     """
 
     def __init__(self, elems: Any) -> None:
@@ -83,11 +82,11 @@ class IntTuple(TreeValue):
     def __bool__(self) -> bool:
         return bool(self.tree)
 
-    def __eq__(self, other: object) -> bool:
+    def __eq__(self, other: object) -> Condition:
         try:
-            return structural_key(self.tree) == structural_key(to_tree(other))
+            return same(self.tree, to_tree(other))
         except TypeError:
-            return NotImplemented
+            return self.tree == other if self.is_leaf else NotImplemented  # a leaf and a float, for one
 
     def __hash__(self) -> int:
         return hash(structural_key(self.tree))
@@ -306,14 +305,5 @@ def elem_less(lhs: Any, rhs: Any) -> Condition:
 
 
 def equal(lhs: Any, rhs: Any) -> Condition:
-    """Whether ``lhs`` and ``rhs`` are nested alike and equal at every leaf. Unlike ``==``, this may be traced."""
-
-    def same(a: Any, b: Any) -> Condition:
-        if isinstance(a, Basis) and isinstance(b, Basis):
-            return a.path == b.path and same(a.value, b.value)
-        if a is b or any(x is None or isinstance(x, Basis) for x in (a, b)):
-            return a is b
-        return a == b
-
-    left, right = to_tree(lhs), to_tree(rhs)
-    return congruent(left, right) and all_of(map(same, flatten(left), flatten(right)))
+    """Whether ``lhs`` and ``rhs`` are nested alike and equal at every leaf."""
+    return same(to_tree(lhs), to_tree(rhs))

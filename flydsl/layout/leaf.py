@@ -24,7 +24,7 @@ class Dynamic:
     - ``is_static()``, and ``int(x)`` when that is true;
     - ``width`` in bits and ``divisibility``, a known divisor of the value;
     - ``+ - * // % ^ & | << >>`` with Python's meaning;
-    - comparisons, whose result has ``&``, ``|``, ``select(a, b)`` and ``require(message)``.
+    - comparisons, whose result has ``&``, ``|``, ``^``, ``select(a, b)`` and ``require(message)``.
     """
 
     __slots__ = ()

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any, Self
 
-from flydsl.layout.leaf import is_traced
+from flydsl.layout.leaf import Condition, all_of, is_traced
 
 
 class Value:
     """An immutable record whose fields are leaves, other values, or nested tuples of those.
 
-    Two values are equal when their fields are. A traced leaf is equal only to itself, since what it holds is not
-    known until the kernel runs.
+    Two values are equal when their fields are. Where that depends on a traced leaf, ``==`` gives a traced condition.
     """
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -19,10 +18,12 @@ class Value:
     def __delattr__(self, name: str) -> None:
         raise AttributeError(f"a {type(self).__name__} is immutable: cannot delete {name!r}")
 
-    def __eq__(self, other: object) -> bool:
-        if type(other) is not type(self):
-            return NotImplemented
-        return structural_key(self._fields()) == structural_key(other._fields())
+    def __eq__(self, other: object) -> Condition:
+        return same(self, other) if type(other) is type(self) else NotImplemented
+
+    def __ne__(self, other: object) -> Condition:
+        equal = self.__eq__(other)
+        return equal if equal is NotImplemented else equal ^ True
 
     def __hash__(self) -> int:
         return hash(structural_key(self._fields()))
@@ -57,8 +58,19 @@ def is_static(field: Any) -> bool:
     return field.is_static if isinstance(field, Value) else not is_traced(field)
 
 
+def same(a: Any, b: Any) -> Condition:
+    """Whether two fields are built alike and equal at every leaf."""
+    if a is b:
+        return True
+    if type(a) is tuple and type(b) is tuple:
+        return len(a) == len(b) and all_of(map(same, a, b))
+    if isinstance(a, Value) or isinstance(b, Value):
+        return type(a) is type(b) and same(a._fields(), b._fields())
+    return a == b
+
+
 def structural_key(field: Any) -> Any:
-    """``field`` with each traced leaf replaced by its identity, so that ``==`` and ``hash`` trace nothing."""
+    """``field`` with each traced leaf replaced by its identity, so that it can be hashed."""
     if type(field) is tuple:
         return tuple(map(structural_key, field))
     return ("traced", id(field)) if is_traced(field) else field

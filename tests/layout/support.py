@@ -36,6 +36,9 @@ class Condition:
     def __or__(self, other):
         return Condition(self.holds or other.holds)
 
+    def __xor__(self, other):
+        return Condition(self.holds ^ other)
+
     def select(self, a, b):
         return Traced(value(a if self.holds else b))
 

@@ -131,11 +131,15 @@ def test_leafwise_division_truncates(a, b, quotient):
         assert value(fl.int_tuple_mod(x, y)) == a - quotient * b
 
 
-def test_traced_leaves_are_equal_by_identity():
+def test_traced_leaves_hash_by_identity_and_compare_by_value():
     x = Traced(4)
     assert len({L((x, 2), (1, x)), L((x, 2), (1, x)), L((Traced(4), 2), (1, x))}) == 2
     assert fl.IntTuple(x) == x
-    assert fl.IntTuple(x) != 4
+    assert value(fl.IntTuple(x) == 4) is True
+    assert value(fl.IntTuple(x) != 4) is False
+    assert value(L((x, 2), (1, x)) == L((4, 2), (1, Traced(4)))) is True
+    assert value(L((x, 2), (1, x)) != L((4, 2), (1, Traced(5)))) is True
+    assert (L((x, 2), (1, x)) == L((4, 3), (1, x))) is False
     assert value(fl.IntTuple(x) * 2 + 1) == 9
     assert value(fl.IntTuple(x) < 5) is True
 

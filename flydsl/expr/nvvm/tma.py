@@ -82,7 +82,7 @@ class Tma(CopyOp):
                 f"this TMA atom was made for boxes of {self._element_bits}-bit elements laid out as {self.box.text} "
                 f"in rows swizzled over {self._row_bytes} bytes; got {tile}"
             )
-        if coalesce(coords.layout) != coalesce(_box_coords(self.box)):
+        if (coalesce(coords.layout) == coalesce(_box_coords(self.box))) is not True:
             raise ValueError(f"TMA copies a box of {self.box.shape.text} neighbouring coordinates, got {coords}")
         address = address_in(AddressSpace.Shared, start, "TMA")
         if not loads:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from ...expr.math import roundeven
 from ...expr.numeric import Boolean, Float32, Float64, Int32, Int64, Numeric
+from ...expr.structure import leaves_of
+from ...expr.vector import Vector
+from ...layout.leaf import all_of, any_of
 from .atoms import NUMBERS
 from .branches import choose, is_dynamic, scalar, truth
 
-BUILTINS = ("bool", "float", "int", "max", "min")
+BUILTINS = ("all", "any", "bool", "float", "int", "max", "min", "round")
+_COLLECTIONS = tuple | list | set | frozenset | dict | range | type({}.keys()) | Vector
 
 
 def and_(left: Any, right: Callable[[], Any]) -> Any:
@@ -39,12 +42,23 @@ def compare(left: Any, *links: tuple[Callable[[Any, Any], Any], Callable[[], Any
     return and_(relation(left, right), lambda: compare(right, *rest)) if rest else relation(left, right)
 
 
+def equals(a: Any, b: Any) -> Any:
+    """``a == b``. Left to Python, tuples and lists would ask each comparison of their items for its truth."""
+    if type(a) is type(b) and type(a) in (tuple, list) and leaves_of([a, b]):
+        return len(a) == len(b) and all_of(truth(equals(x, y)) for x, y in zip(a, b, strict=True))
+    return a == b
+
+
+def differs(a: Any, b: Any) -> Any:
+    return not_(equals(a, b)) if type(a) is type(b) and type(a) in (tuple, list) else a != b
+
+
 def contains(x: Any, collection: Any) -> Any:
-    """``x in collection``. Left to Python, a set would look for the traced object, and silently not find it."""
-    if isinstance(collection, tuple | list | set | frozenset | dict | range | type({}.keys())):
+    """``x in collection``."""
+    if isinstance(collection, _COLLECTIONS):
         searched = [x] if isinstance(collection, range) else [x, *collection]
-        if any(is_dynamic(scalar(each)) for each in searched):
-            return functools.reduce(operator.or_, (truth(scalar(x) == scalar(each)) for each in collection), False)
+        if not all(leaf.is_static() for leaf in leaves_of(searched)):
+            return any_of(each is x or truth(equals(x, each)) for each in collection)
     return x in collection
 
 
@@ -63,12 +77,33 @@ def call_builtin(function: Any, /, *args: Any, **keywords: Any) -> Any:
         return _extreme(function is max, items, keywords.get("key")) if items else function(items, **keywords)
     if len(args) == 1 and not keywords:
         x = scalar(args[0])
+        if (function is any or function is all) and isinstance(x, _COLLECTIONS):
+            return (any_of if function is any else all_of)(map(truth, x))
+        if is_dynamic(x) and function is round:
+            return call_builtin(int, roundeven(x) if x.dtype.is_float else x)
         if is_dynamic(x) and function is bool:
             return truth(x)
         if is_dynamic(x) and (function is int or function is float):
             keeps = x.dtype.is_integer == (function is int) and x.dtype.width >= 32
             return x if keeps else x.to(((Float32, Float64), (Int32, Int64))[function is int][x.dtype.width > 32])
     return function(*args, **keywords)
+
+
+def search(function: Any, step: Callable[[Any], list[Any]], items: Any) -> Any:
+    """``any`` or ``all`` of a generator expression, whose ``step`` gives nothing or one value for an item.
+
+    As in Python, no step runs once the answer is known.
+    """
+    is_plain = not isinstance(items, Iterator) or type(items) in (zip, enumerate)  # it does no harm to read on
+    if not (is_plain and (function is any or function is all)):
+        return function(value for item in items for value in step(item))
+    pending, undecided = iter(items), function(())
+    conditions = (call_builtin(function, step(item)) for item in pending)
+    first = next((condition for condition in conditions if condition is not undecided), undecided)
+    if not isinstance(first, Boolean):
+        return first
+    later = tuple(pending)
+    return (or_ if function is any else and_)(first, lambda: search(function, step, later))
 
 
 def _extreme(largest: bool, items: list[Any], key: Callable[[Any], Any] | None) -> Any:

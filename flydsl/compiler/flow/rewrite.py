@@ -132,6 +132,8 @@ class Rewriter(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> Any:
         self.generic_visit(node)
         if isinstance(node.func, ast.Name) and node.func.id in BUILTINS:
+            if node.func.id in ("any", "all") and (found := _search(node)):
+                return found
             _redirect(node, "call_builtin")
         return node
 
@@ -175,10 +177,25 @@ class Rewriter(ast.NodeTransformer):
 
 
 def _relation(op: ast.cmpop, at: ast.expr, left: ast.expr, right: ast.expr) -> ast.expr:
+    if isinstance(op, ast.Eq | ast.NotEq):
+        return expression(f"{RUNTIME}.{'equals' if isinstance(op, ast.Eq) else 'differs'}(A, B)", at, A=left, B=right)
     if not isinstance(op, ast.In | ast.NotIn):
         return ast.copy_location(ast.Compare(left, [op], [right]), at)
     found = expression(f"{RUNTIME}.contains(A, B)", at, A=left, B=right)
     return found if isinstance(op, ast.In) else expression(f"{RUNTIME}.not_(X)", at, X=found)
+
+
+def _search(call: ast.Call) -> ast.expr | None:
+    """``any(x for t in items)``, with the work for one item as a function, which can be called under a condition."""
+    match call:
+        case ast.Call(args=[ast.GeneratorExp(element, [loop])], keywords=[]) if not _is_rooted(element, *loop.ifs):
+            item, items = f"{RUNTIME}item", loop.iter
+            loop.iter = expression(f"[{item}]", call)
+            step = ast.copy_location(ast.ListComp(element, [loop]), call)
+            return expression(
+                f"{RUNTIME}.search(F, lambda {item}: STEP, ITEMS)", call, F=call.func, STEP=step, ITEMS=items
+            )
+    return None
 
 
 def _redirect(call: ast.Call, through: str) -> None:

@@ -39,7 +39,7 @@ class Rewritable:
         self.function, self.site = function, Site(function.__code__.co_filename, function.__code__.co_firstlineno)
         versions = _versions.setdefault(self.site.file, [])
         linecache.checkcache(self.site.file)
-        if (lines := linecache.getlines(self.site.file, function.__globals__)) not in versions:
+        if (lines := linecache.getlines(self.site.file, function.__globals__) or _command_line()) not in versions:
             versions.append(lines)
 
     def rewritten(self) -> Callable[..., Any]:
@@ -54,6 +54,12 @@ class Rewritable:
         twin = types.FunctionType(twin_code, original.__globals__, original.__name__, original.__defaults__, closure)
         twin.__kwdefaults__ = original.__kwdefaults__
         return twin
+
+
+def _command_line() -> list[str]:
+    """The program of ``python -c``. Like any source, it is used only if it compiles to the function's own code."""
+    is_command = sys.argv[:1] == ["-c"] and len(sys.argv) < len(sys.orig_argv)
+    return sys.orig_argv[-len(sys.argv)].splitlines(keepends=True) if is_command else []
 
 
 @functools.lru_cache(maxsize=1024)

@@ -2,6 +2,7 @@
 
 import linecache
 import runpy
+import subprocess
 import sys
 
 import pytest
@@ -124,3 +125,16 @@ def test_tracing_is_linear_in_predicated_statements(run):
         return counts[0]
 
     assert calls(200) < 11 * calls(20)
+
+
+def test_a_program_on_the_command_line():
+    program = """
+import flydsl.compiler as flyc, flydsl.expr as fx
+@flyc.jit
+def show(n):
+    if n > 2:
+        fx.printf("{} is large", n)
+show(2), show(3)
+"""
+    done = subprocess.run([sys.executable, "-c", program, "an argument"], capture_output=True, text=True, check=True)
+    assert done.stdout == "3 is large\n"

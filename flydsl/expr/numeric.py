@@ -68,6 +68,11 @@ class Operand(Leaf):
     __eq__, __ne__ = _operator("eq"), _operator("ne")
 
     def __hash__(self) -> int:
+        if not self.is_static():  # a look-up would compare objects, and silently miss an equal value
+            raise TypeError(
+                f"a run-time {self.dtype.__name__} cannot be a key of a dict or a member of a set; "
+                "compare it with ==, or index a tensor or a Vector"
+            )
         return hash(self._value)
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
@@ -297,6 +302,13 @@ Float4E2M1FN = _float("Float4E2M1FN", "f4E2M1FN", ml_dtypes.float4_e2m1fn)
 SCALAR_TYPES: list[Any] = [*Integer.__subclasses__(), *Float.__subclasses__()]
 SIGNED = {dtype.width: dtype for dtype in (Int4, Int8, Int16, Int32, Int64, Int128)}
 UNSIGNED = {dtype.width: dtype for dtype in (Uint8, Uint16, Uint32, Uint64, Uint128)}
+_LITERALS = (
+    (-(2**31), 2**31, Int32),
+    (-(2**63), 2**63, Int64),
+    (0, 2**64, Uint64),
+    (-(2**127), 2**127, Int128),
+    (0, 2**128, Uint128),
+)
 
 
 def scalar_type(dtype: Any) -> NumericMeta:
@@ -312,9 +324,10 @@ def literal_type(x: Any) -> NumericMeta:
     if isinstance(x, bool | np.bool_):
         return Boolean
     if isinstance(x, int | np.integer):
-        return (
-            Int32 if -(2**31) <= x < 2**31 else Int64 if -(2**63) <= x < 2**63 else Uint64 if 0 < x < 2**64 else Int128
-        )
+        for low, high, dtype in _LITERALS:
+            if low <= x < high:
+                return dtype
+        raise OverflowError(f"an integer has at most 128 bits, but this one has {int(x).bit_length()}; write a float")
     if isinstance(x, float | np.floating):
         return Float32
     if isinstance(x, IntTuple) and x.is_leaf:

@@ -11,6 +11,7 @@ from .arena import SharedAllocator
 from .enum import AddressSpace
 from .numeric import Boolean, Int32, Uint32, as_numeric
 from .shared_memory import get_dyn_shared
+from .structure import NotANumber
 from .vector import Vector
 
 __all__ = [
@@ -20,8 +21,10 @@ __all__ = [
 ]  # fmt: skip
 
 
-class Tuple3D:
+class Tuple3D(NotANumber):
     """Three ``Int32`` values of the running thread, as ``.x``, ``.y`` and ``.z`` or by unpacking."""
+
+    _instead = "compare its .x, .y or .z"
 
     def __init__(self, name: str, op: str) -> None:
         self._name, self._op = name, op

@@ -15,7 +15,7 @@ from ..layout import Swizzle, static, to_tree
 from .convert import code_of, from_code
 from .enum import AddressSpace
 from .numeric import Boolean, Int32, Int64, Integer, NumericMeta, Uint8, scalar_type
-from .structure import Leaf
+from .structure import Leaf, NotANumber
 from .vector import Vector, value_type
 
 __all__ = [
@@ -63,7 +63,7 @@ class PointerType:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Pointer(Leaf):
+class Pointer(Leaf, NotANumber):
     """The address of an element. ``p + n`` moves by ``n`` elements; ``p[i]`` reads one, and ``p[i] = v`` writes it."""
 
     dtype: NumericMeta
@@ -74,6 +74,8 @@ class Pointer(Leaf):
     _swizzle: Swizzle | None = None
     _extent: int | None = None  # for registers: the bytes at the base,
     _moved: Any = 0  # and the run-time part of the offset into them
+
+    _instead = "compare the element p[0], or the address fx.ptrtoint(p)"
 
     element_type = value_type = property(lambda self: self.dtype, doc="The same as ``dtype``.")
     memspace = property(lambda self: self.address_space, doc="The same as ``address_space``.")

@@ -32,6 +32,20 @@ class Leaf:
         raise NotImplementedError
 
 
+class NotANumber:
+    """What is easily taken for a number. Left to Python, ``x == 0`` would silently be false."""
+
+    __slots__ = ()
+    _instead: str
+
+    def __eq__(self, other: object) -> bool:
+        if other is not self and isinstance(other, int | float | Leaf):
+            raise TypeError(f"{self!r} cannot be compared with {other!r}: {self._instead}")
+        return NotImplemented
+
+    __hash__ = object.__hash__
+
+
 class Composite:
     """An immutable object whose attributes may hold leaves."""
 

@@ -25,9 +25,9 @@ from ..layout import (
 from ..layout.leaf import divides
 from ..layout.view import outer_layout
 from .enum import AddressSpace
-from .numeric import Int64, NumericMeta, scalar_type
+from .numeric import Boolean, Int64, NumericMeta, scalar_type
 from .pointer import Pointer, stored_bits
-from .structure import Composite
+from .structure import Composite, NotANumber
 from .vector import Vector, VectorAlias, concatenate
 
 __all__ = [
@@ -38,7 +38,7 @@ __all__ = [
 _REGISTER_ALIGNMENT = 16
 
 
-class Tensor(View, Composite):
+class Tensor(View, Composite, NotANumber):
     """An iterator and a layout: element ``c`` is at ``iterator + layout(c)``. Build one with :func:`make_view`.
 
     ``t[c]`` reads an element, or with a ``None`` in ``c`` is a slice. A single integer counts through the whole tensor,
@@ -47,6 +47,7 @@ class Tensor(View, Composite):
 
     _iterator: Any
     layout: Any
+    _instead = "compare an element, or its .load()"
 
     def __init__(self, tensor: Any, layout: Any = None) -> None:
         iterator = tensor
@@ -106,6 +107,11 @@ class Tensor(View, Composite):
             raise TypeError(f"one element cannot hold {value!r}: store it to a slice, or use its .store method")
         else:
             self._pointer[self._offset(key)] = value
+
+    def __bool__(self) -> bool:
+        if isinstance(self._iterator, Pointer) and self.dtype is Boolean:
+            raise TypeError(f"{self} has no single truth value: test one of its elements")
+        return True  # as in `if bias:`, for an argument that may be None
 
     def __iter__(self) -> Any:
         return (self[i] for i in range(self._count("iterating")))

@@ -43,10 +43,10 @@ def read_array(x: Any) -> Array | None:
     if torch and isinstance(x, torch.Tensor):
         if x.is_meta and environment.compile_only():
             return Array(0, _element_type(x.dtype), tuple(x.shape), x.stride(), None, x)
-        if not (x.is_cuda or x.is_cpu) or x.layout is not torch.strided or x.is_neg():
-            raise TypeError(
-                f"a tensor must be dense, resolved, and on the CPU or a CUDA device; got {x.layout} on {x.device}"
-            )
+        if not (x.is_cuda or x.is_cpu) or x.layout is not torch.strided:
+            raise TypeError(f"a tensor must be dense, and on the CPU or a CUDA device; got {x.layout} on {x.device}")
+        if x.is_neg():
+            raise TypeError("a tensor's memory must hold its values, but this one is negated: pass its .resolve_neg()")
         if not (address := x.data_ptr()) and x.numel():
             raise TypeError(f"a tensor must have memory, but this {type(x).__name__} has none")
         return Array(address, _element_type(x.dtype), tuple(x.shape), x.stride(), x.get_device(), x)

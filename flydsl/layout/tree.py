@@ -81,7 +81,8 @@ def to_tree(x: Any, level: int = 0) -> Tree:
     if isinstance(x, Basis):
         return x
     if isinstance(x, bool) or not hasattr(x, "__index__"):
-        raise TypeError(f"a leaf must be an integer, None or a Basis, got {x!r} ({type(x).__name__})")
+        hint = "; write None for `:`" if x is Ellipsis or isinstance(x, slice) else ""
+        raise TypeError(f"a leaf must be an integer, None or a Basis, got {x!r} ({type(x).__name__}){hint}")
     return operator.index(x)
 
 

@@ -74,7 +74,7 @@ def test_a_warm_call_still_refuses_what_a_first_call_would():
     check_copy(copy, torch.ones(4))
     misaligned = torch.frombuffer(bytearray(20), dtype=torch.float32, offset=1, count=4)
     for bad, error, message in [
-        (pairs.conj().imag, TypeError, "resolved"),
+        (pairs.conj().imag, TypeError, "resolve_neg"),
         (torch.ones(4).to_sparse(), TypeError, "dense"),
         (torch.ones(4, device="meta"), TypeError, "on meta"),
         (pairs, TypeError, "complex64"),

@@ -249,6 +249,59 @@ def lists_merge_in_a_loop(t, n):
         b = a
 
 
+@mistake(TypeError, "run-time Int32 cannot be a key of a dict")
+def dictionary_look_up(t, n):
+    t[0] = {3: 1.0}.get(n, 2.0)  # here
+
+
+@mistake(TypeError, "fx.thread_idx cannot be compared with 0: compare its .x")
+def index_without_an_axis(t, n):
+    t[0] = fx.thread_idx == 0  # here
+
+
+@mistake(TypeError, "Pointer.* cannot be compared with Pointer.*ptrtoint")
+def pointers_compared(t, n):
+    t[0] = fx.get_iter(t) + n != fx.get_iter(t) + 3  # here
+
+
+@mistake(TypeError, "Tensor.* cannot be compared with Int32.*an element")
+def tensor_compared(t, n):
+    t[0] = n == t  # here
+
+
+@mistake(TypeError, "Tensor<i1.* has no single truth value")
+def predicate_as_a_condition(t, n):
+    if registers(1, fx.Boolean):  # here
+        t[0] = 1
+
+
+@mistake(TypeError, "write None for `:`")
+def colon_for_a_slice(t, n):
+    t[:].fill(0)  # here
+
+
+@mistake(OverflowError, "at most 128 bits, but this one has 201")
+def huge_literal(t, n):
+    t[0] = n + 2**200  # here
+
+
+@mistake(ValueError, "moves 4 neighbours in memory.*4:2")
+def gather_into_strided_values(t, n):
+    atom, data = fx.make_copy_atom(fx.UniversalCopy128b(), fx.Float32), registers(fx.make_layout((4, 2), (2, 1)))
+    fx.gather(atom, fx.get_iter(t), registers(2, fx.Int32), data)  # here
+
+
+def test_an_error_in_joining_two_arms_cannot_be_ignored():
+    def ignores(t, n):
+        try:
+            t[0] = t[1] * 2 if n > 1 else (t[1],)
+        except TypeError:
+            t[1] = 0
+
+    with pytest.raises(CompileError, match=r"raised inside the run-time if at .*test_errors.* caught outside"):
+        launcher(ignores)(torch.zeros(8), 3)
+
+
 @mistake(CompileError, "exception was raised inside the run-time if.*caught outside")
 def exception_leaves_a_region(t, n):
     if n > 1:  # here

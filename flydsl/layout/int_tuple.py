@@ -16,7 +16,6 @@ from flydsl.layout.tree import (
     product,
     subtree,
     to_tree,
-    tree_depth,
     tree_text,
     wrap,
 )
@@ -48,16 +47,6 @@ class IntTuple(TreeValue):
     def text(self) -> str:
         """The text form, such as ``(3,(2,5))``."""
         return tree_text(self.tree)
-
-    @property
-    def rank(self) -> int:
-        """The number of top-level modes: 1 for a leaf."""
-        return len(wrap(self.tree))
-
-    @property
-    def depth(self) -> int:
-        """The number of levels of tuples: 0 for a leaf."""
-        return tree_depth(self.tree)
 
     @property
     def is_leaf(self) -> bool:

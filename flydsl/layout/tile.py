@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from flydsl.errors import LayoutError
 from flydsl.layout.int_tuple import IntTuple
 from flydsl.layout.layout import Layout, join, modes, to_shape
-from flydsl.layout.tree import Tree, check_depth, map_tree, subtree, tree_depth, tree_text, wrap
+from flydsl.layout.tree import Tree, check_depth, map_tree, subtree, tree_text
 from flydsl.layout.value import Value
 
 Tiler: TypeAlias = Any
@@ -29,16 +29,6 @@ class Tile(Value):
     def text(self) -> str:
         """The text form, such as ``[16|*|(2,2):(1,4)]``."""
         return _tile_text(self.tree)
-
-    @property
-    def rank(self) -> int:
-        """The number of top-level modes: 1 for a leaf."""
-        return len(wrap(self.tree))
-
-    @property
-    def depth(self) -> int:
-        """The number of levels of tuples: 0 for a leaf."""
-        return tree_depth(self.tree)
 
     def unpack(self) -> Any:
         """The modes as a nested Python tuple, or the bare mode of a leaf."""

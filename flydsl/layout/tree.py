@@ -25,6 +25,16 @@ class TreeValue(Value):
 
     tree: Tree
 
+    @property
+    def rank(self) -> int:
+        """The number of top-level modes: 1 for a leaf."""
+        return len(wrap(self.tree))
+
+    @property
+    def depth(self) -> int:
+        """The number of levels of tuples: 0 for a leaf."""
+        return tree_depth(self.tree)
+
 
 class Basis(Value):
     """A stride that adds ``value`` to the coordinate component at the path ``modes``.

@@ -21,7 +21,7 @@ from .backend import Dump, Span
 from .emitter import emit_function, parameter_types
 from .lowering import Lowering, llvm_type
 
-CLUSTER_DIMENSION, STREAM_SERIALIZATION = 4, 6  # CUlaunchAttributeID
+COOPERATIVE, CLUSTER_DIMENSION, STREAM_SERIALIZATION = 2, 4, 6  # CUlaunchAttributeID
 TENSOR_MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # CUtensorMapDataType, by an element's bytes
 TENSOR_MAP_SWIZZLES = {16: 0, 32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle, by a row's bytes
 _L2_PROMOTION_256B = 3
@@ -44,9 +44,10 @@ class LaunchConfig(ctypes.Structure):
 
 
 class Driver(ctypes.Structure):
-    _fields_ = tuple(
-        (name, c_void_p)
-        for name in ("launch", "encode", "get_context", "push_context", "pop_context", "context", "kernels", "fail")
+    _fields_ = (
+        *((name, c_void_p) for name in ("launch", "occupancy", "encode", "get_context", "push_context", "pop_context")),
+        *((name, c_void_p) for name in ("context", "kernels", "fail")),
+        ("multiprocessors", c_int64),
     )
 
 
@@ -98,6 +99,8 @@ class _HostCode(Lowering):
     def other(self, operands: Sequence[Val]) -> Val | None:
         if self.op.name == "fly.tensor_map":
             return self._tensor_map(*operands)
+        if self.op.name == "fly.resident_blocks":
+            return self._resident_blocks(self._check_block(operands[:3], operands[3]), operands[3])
         if self.op.name != "fly.launch":
             raise self.unsupported()
         self._launch(operands[:3], operands[3:6], operands[6], operands[7], operands[8:])
@@ -111,30 +114,52 @@ class _HostCode(Lowering):
             (array + i * bits_of(value.type) // 8).store(value)
         return array
 
+    def _kernel(self) -> Val:
+        return (self._driver.kernels + 8 * self._kernels[self.op.get("kernel")]).load("ptr")
+
+    def _check_sizes(self, what: str, sizes: Sequence[Val], least: int, limits: Sequence[int]) -> None:
+        for letter, size, limit in zip("xyz", sizes, limits, strict=True):
+            self.check(
+                (size >= least) & (size <= limit), f"{what}.{letter} must be in {least}..{limit}, got {{}}", size
+            )
+
+    def _check_block(self, block: Sequence[Val], shared: Val) -> Val:
+        """Returns the number of its threads."""
+        self._check_sizes("block", block, 1, MAX_BLOCK)
+        threads, most = block[0] * block[1] * block[2], self._target.max_shared_bytes
+        self.check(threads <= MAX_BLOCK_THREADS, f"a block has at most {MAX_BLOCK_THREADS} threads, got {{}}", threads)
+        message = f"a block has at most {most} bytes of shared memory on {self._target.arch}, but this asks for {{}}"
+        self.check((shared >= 0) & (shared <= most), message, shared)
+        return threads
+
+    def _resident_blocks(self, threads: Val, shared: Val) -> Val:
+        each = self.alloca("i32")
+        status = self.call("i32", self._driver.occupancy, each, self._kernel(), threads.to("i32"), shared)
+        self.check(status.eq(0), f"the occupancy of {self.op.get('kernel')} is unknown", status=status)
+        return each.load("i32").to("i64") * self._driver.multiprocessors
+
     def _launch(
         self, grid: Sequence[Val], block: Sequence[Val], shared: Val, stream: Val, arguments: Sequence[Val]
     ) -> None:
         name, cluster = self.op.get("kernel"), self.op.get("cluster")
         config = self.record(LaunchConfig)
+        self._check_sizes("grid", grid, 0, MAX_GRID)
+        threads = self._check_block(block, shared)
         for axis, letter in enumerate("xyz"):
-            for what, sizes, least, limits in (("grid", grid, 0, MAX_GRID), ("block", block, 1, MAX_BLOCK)):
-                fits = (sizes[axis] >= least) & (sizes[axis] <= limits[axis])
-                self.check(fits, f"{what}.{letter} must be in {least}..{limits[axis]}, got {{}}", sizes[axis])
-                getattr(config, what)[axis] = sizes[axis]
+            config.grid[axis], config.block[axis] = grid[axis], block[axis]
             if cluster:
                 whole = (grid[axis] % cluster[axis]).eq(0)
                 self.check(
                     whole, f"grid.{letter} must be a multiple of the cluster's {cluster[axis]}, got {{}}", grid[axis]
                 )
-        threads, most = block[0] * block[1] * block[2], self._target.max_shared_bytes
-        self.check(threads <= MAX_BLOCK_THREADS, f"a block has at most {MAX_BLOCK_THREADS} threads, got {{}}", threads)
-        message = f"a block has at most {most} bytes of shared memory on {self._target.arch}, but this asks for {{}}"
-        self.check((shared >= 0) & (shared <= most), message, shared)
         config.shared_bytes, config.stream = shared, stream
+        if self.op.get("cooperative"):
+            blocks, most = grid[0] * grid[1] * grid[2], self._resident_blocks(threads, shared)
+            message = f"a cooperative grid must be resident all at once: {{}} blocks of {name} can be, got {{}}"
+            self.check(blocks <= most, message, most, blocks)
 
-        wanted = [(CLUSTER_DIMENSION, cluster)] * bool(cluster) + [(STREAM_SERIALIZATION, [1])] * self.op.get(
-            "dependent"
-        )
+        flags = {STREAM_SERIALIZATION: self.op.get("dependent"), COOPERATIVE: self.op.get("cooperative")}
+        wanted = [(CLUSTER_DIMENSION, cluster)] * bool(cluster) + [(kind, [1]) for kind, on in flags.items() if on]
         attributes = self.record(LaunchAttribute * max(1, len(wanted)))
         for i, (kind, values) in enumerate(wanted):
             attributes[i].id = kind
@@ -144,10 +169,11 @@ class _HostCode(Lowering):
 
         by_address = [type_of(operand) == types.TENSOR_MAP for operand in self.op.operands[8:]]
         parameters = [v if is_map else self._array([v]) for v, is_map in zip(arguments, by_address, strict=True)]
-        kernel = (self._driver.kernels + 8 * self._kernels[name]).load("ptr")
         with self.when(grid[0].ne(0) & grid[1].ne(0) & grid[2].ne(0)):
             null = self.const("ptr", 0)
-            status = self.call("i32", self._driver.launch, config.address, kernel, self._array(parameters), null)
+            status = self.call(
+                "i32", self._driver.launch, config.address, self._kernel(), self._array(parameters), null
+            )
             self.check(status.eq(0), f"the launch of {name} failed", status=status)
 
     def _tensor_map(self, base: Val, *sizes: Val) -> Val:

@@ -12,7 +12,7 @@ from typing import Any
 from ..errors import CompileError
 from ..expr.annotations import Stream
 from ..expr.enum import AddressSpace
-from ..expr.numeric import Int64, NumericMeta, literal_type
+from ..expr.numeric import Int32, Int64, NumericMeta, literal_type
 from ..expr.shared_memory import SharedMemory
 from ..expr.structure import map_leaves
 from ..ir import builder
@@ -20,6 +20,7 @@ from ..ir.builder import Function, Value
 from ..ir.source import user_site
 from ..ir.target import MAX_BLOCK, MAX_BLOCK_THREADS, MAX_CLUSTER_BLOCKS, MAX_GRID
 from ..ir.types import TENSOR_MAP, TENSOR_MAP_BYTES, unshaped
+from ..isa.sync import GridBarrier
 from ..layout import IntTuple
 from .decorated import Decorated
 
@@ -56,6 +57,7 @@ class KernelCall:
 
     def __init__(self, kernel: KernelFunction, bound: inspect.BoundArguments, hints: dict[str, Any]) -> None:
         self._kernel, self._bound, self._hints = kernel, bound, hints
+        self._traces: dict[tuple[Any, ...], tuple[Function, list[Value]]] = {}
         builder.current().state.setdefault(KernelCall, {})[self] = user_site()
 
     def launch(
@@ -67,6 +69,7 @@ class KernelCall:
         stream: Any = None,
         cluster: Any = None,
         dependent: bool = False,
+        cooperative: bool = False,
         unit_attrs: Any = None,
         value_attrs: Any = None,
     ) -> None:
@@ -79,27 +82,50 @@ class KernelCall:
             cluster: the static size of a cluster of blocks (sm_90).
             dependent: lets the kernel start before the one ahead of it in the stream has ended (sm_90). It must call
                 ``fx.nvvm.grid_dependency_wait()`` before it touches memory that earlier work uses.
+            cooperative: makes all blocks resident together, as ``fx.gpu.grid_sync()`` needs. A grid of more than
+                :meth:`resident_blocks` raises ``LaunchError``.
             value_attrs: hints. ``"nvvm.minctasm"`` and ``"nvvm.maxnreg"`` bound the registers; others are ignored.
         """
         host = builder.current()
         host.state[KernelCall].pop(self, None)
         grid, block = _sizes("grid", grid, 0, MAX_GRID), _sizes("block", block, 1, MAX_BLOCK)
+        if cooperative and (cluster is not None or dependent):
+            raise ValueError("a cooperative launch takes neither cluster= nor dependent=")
+        if (cluster is not None or dependent) and host.trace.target.sm < 90:
+            raise CompileError(
+                f"clusters and dependent launch need sm_90 or later, but the target is {host.trace.target.arch}"
+            )
+        kernel, arguments = self._traced(host, block, value_attrs)
+        if GridBarrier in kernel.state and not cooperative:
+            raise CompileError(f"{kernel.state[GridBarrier]}: fx.gpu.grid_sync needs .launch(cooperative=True)")
+        stream = Stream(stream).value
+        handle = host.state[Stream] if stream is None else Int64(getattr(stream, "cuda_stream", stream))
+        numbers = [*grid, *block, _shared_bytes(SharedMemory.of(kernel), smem), handle]
+        settings = {"kernel": kernel.name, "cluster": _cluster(cluster), "dependent": bool(dependent)}
+        settings["cooperative"] = bool(cooperative)
+        host.op("fly.launch", [*(number._ir() for number in numbers), *arguments], (), settings)
+
+    def resident_blocks(self, *, block: Any, smem: Any = None, value_attrs: Any = None) -> Any:
+        """How many blocks of this kernel the device holds at once, as a run-time ``Int32``.
+
+        The arguments are those of :meth:`launch`, which then runs the very code that was measured.
+        """
+        host, block = builder.current(), _sizes("block", block, 1, MAX_BLOCK)
+        host.state[KernelCall].pop(self, None)
+        kernel, _ = self._traced(host, block, value_attrs)
+        operands = [number._ir() for number in (*block, _shared_bytes(SharedMemory.of(kernel), smem))]
+        return Int32(Int64(*host.op("fly.resident_blocks", operands, ["i64"], {"kernel": kernel.name})))
+
+    def _traced(self, host: Function, block: list[Any], value_attrs: Any) -> tuple[Function, list[Value]]:
         hints = {"nvvm.maxnreg": host.trace.hints.get("maxnreg")} | self._hints | (value_attrs or {})
         attributes: dict[str, Any] = {
             _LAUNCH_BOUNDS[key]: int(value) for key, value in hints.items() if key in _LAUNCH_BOUNDS and value
         }
         if size := self._block_size(block):
             attributes["fly.block"] = size
-        if (cluster is not None or dependent) and host.trace.target.sm < 90:
-            raise CompileError(
-                f"clusters and dependent launch need sm_90 or later, but the target is {host.trace.target.arch}"
-            )
-        kernel, arguments = self._trace(host, attributes)
-        stream = Stream(stream).value
-        handle = host.state[Stream] if stream is None else Int64(getattr(stream, "cuda_stream", stream))
-        numbers = [*grid, *block, _shared_bytes(SharedMemory.of(kernel), smem), handle]
-        settings = {"kernel": kernel.name, "cluster": _cluster(cluster), "dependent": bool(dependent)}
-        host.op("fly.launch", [*(number._ir() for number in numbers), *arguments], (), settings)
+        if (key := tuple(attributes.items())) not in self._traces:
+            self._traces[key] = self._trace(host, attributes)
+        return self._traces[key]
 
     def _block_size(self, block: list[Any]) -> tuple[int, ...] | None:
         size: Any = self._kernel._known_block_size

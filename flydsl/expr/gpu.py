@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..ir import builder
+from ..ir.source import user_site
+from ..isa.sync import GridBarrier
 from ..isa.warp import Ballot, Shuffle, WarpSync
 from .arena import SharedAllocator
 from .enum import AddressSpace
@@ -16,8 +18,8 @@ from .vector import Vector
 
 __all__ = [
     "SharedAllocator", "Tuple3D", "ballot", "barrier", "block_dim", "block_idx", "get_dyn_shared", "grid_dim",
-    "known_block_size", "lane_id", "num_warp_threads", "shuffle_down", "shuffle_idx", "shuffle_up", "shuffle_xor",
-    "smem_space", "thread_idx", "warp_barrier", "warp_idx",
+    "grid_sync", "known_block_size", "lane_id", "num_warp_threads", "shuffle_down", "shuffle_idx", "shuffle_up",
+    "shuffle_xor", "smem_space", "thread_idx", "warp_barrier", "warp_idx",
 ]  # fmt: skip
 
 
@@ -63,6 +65,12 @@ def barrier() -> None:
 def warp_barrier() -> None:
     """:func:`barrier` for the lanes of one warp."""
     WarpSync()()
+
+
+def grid_sync() -> None:
+    """:func:`barrier` for the whole grid, which must be launched with ``cooperative=True``. Every thread calls it."""
+    builder.current_kernel("fx.gpu.grid_sync").state.setdefault(GridBarrier, user_site())
+    GridBarrier()()
 
 
 def smem_space() -> AddressSpace:

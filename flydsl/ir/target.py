@@ -12,6 +12,7 @@ MAX_BLOCK_THREADS = 1024
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_CLUSTER_BLOCKS = 8
 SHARED_ALIGNMENT = 1024
+IMITATED_MULTIPROCESSORS = 4  # few, so that small problems take the paths on the CPU that large ones take on a GPU
 
 
 @dataclass(frozen=True)

@@ -144,6 +144,9 @@ class Machine(Code, ABC):
     def cluster_barrier(self) -> None: ...
 
     @abstractmethod
+    def grid_barrier(self) -> None: ...
+
+    @abstractmethod
     def collective(
         self, body: Callable[[Any, Lanes], None], operands: Sequence[Val], results: int = 0, queue: Queue | None = None
     ) -> list[Val]:

@@ -23,6 +23,35 @@ class NamedBarrier(Instruction):
         m.barrier(number, count, self.wait)
 
 
+@register
+@dataclass(frozen=True)
+class GridBarrier(Instruction):
+    name = "grid_barrier"
+
+    def ptx(self, code: Ptx) -> None:
+        """The driver gives a cooperative launch a counter. The blocks add 2^31 to it in all, which flips its sign."""
+
+        def read(register: str) -> Val:
+            return code.call("i32", f"llvm.nvvm.read.ptx.sreg.{register}")
+
+        def is_origin(register: str) -> Val:
+            return (read(f"{register}.x") | read(f"{register}.y") | read(f"{register}.z")).eq(0)
+
+        code.asm("barrier.sync 0;")
+        with code.when(is_origin("tid")):
+            counter = (read("envreg1").to("i64") << 32 | read("envreg2").to("i64")) + 4
+            others = read("nctaid.x") * read("nctaid.y") * read("nctaid.z") - 1
+            share = is_origin("ctaid").select(code.const("i32", -(2**31)) - others, code.const("i32", 1))
+            (before,) = code.asm("atom.add.release.gpu.u32 $0, [$1], $2;", counter, share, results=["i32"])
+            with code.forever() as flipped:
+                (now,) = code.asm("ld.acquire.gpu.u32 $0, [$1];", counter, results=["i32"])
+                code.branch((before ^ now) >= 0, flipped)
+        code.asm("barrier.sync 0;")  # unlike bar.sync, it lets a warp arrive diverged
+
+    def model(self, m: Machine) -> None:
+        m.grid_barrier()
+
+
 @dataclass(frozen=True)
 class _Hint(Instruction):
     """An instruction with no effect on a machine whose memory is coherent and whose launches run one by one."""

@@ -9,12 +9,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .. import environment
-from ..ir.target import GPUTarget
+from ..ir.target import IMITATED_MULTIPROCESSORS, GPUTarget
 
 __all__ = ["DeviceProperties", "device_properties", "get_rocm_arch", "gpu_count", "is_rdna_arch"]
 
 CPU = -1  # beside the GPUs' ordinals
-_IMITATED_MULTIPROCESSORS = 4  # few, so that small problems take the paths that large ones take on a GPU
 
 
 class DeviceProperties(NamedTuple):
@@ -100,14 +99,14 @@ def _current_stream(device: int) -> int:
 
 def properties(device: int, arch: str | None) -> DeviceProperties:
     if device == CPU and environment.cross_compiling():
-        return DeviceProperties(GPUTarget("cuda", str(arch)), _IMITATED_MULTIPROCESSORS)
+        return DeviceProperties(GPUTarget("cuda", str(arch)), IMITATED_MULTIPROCESSORS)
     return _properties(device, arch)
 
 
 @functools.cache
 def _properties(device: int, arch: str | None) -> DeviceProperties:
     if device == CPU:
-        return DeviceProperties(GPUTarget("cpu", arch or environment.DEFAULT_ARCH), _IMITATED_MULTIPROCESSORS)
+        return DeviceProperties(GPUTarget("cpu", arch or environment.DEFAULT_ARCH), IMITATED_MULTIPROCESSORS)
     from ..backends.cuda import driver
 
     target = GPUTarget("cuda", arch or driver.architecture(device))

@@ -13,7 +13,7 @@ from ctypes import POINTER, c_int32, c_int64, c_void_p
 from typing import Any
 
 from ...errors import KernelError, LaunchError
-from ...ir.target import SHARED_ALIGNMENT
+from ...ir.target import IMITATED_MULTIPROCESSORS, MAX_CLUSTER_BLOCKS, SHARED_ALIGNMENT
 from ...isa.tma import TensorMap
 from .. import host, toolchain
 from ..backend import Binary, OnLoad, Span
@@ -29,6 +29,7 @@ class CpuProgram(host.HostProgram):
             toolchain.load_object(binary.device, binary.kernels, scheduler.library()[1]) if binary.kernels else {}
         )
         driver = host.Driver(launch=ctypes.cast(_launch, c_void_p), encode=ctypes.cast(_encode, c_void_p))
+        driver.occupancy, driver.multiprocessors = ctypes.cast(_occupancy, c_void_p), IMITATED_MULTIPROCESSORS
         super().__init__(binary.host, driver, [self._code[name] for name in binary.kernels], str)
         self.enter = None  # a call needs its spans
         self._symbols = toolchain.Symbols(self._code)
@@ -77,17 +78,25 @@ def _encode(
     )
 
 
+@_entry_point(POINTER(c_int32), c_void_p, c_int32, c_int64)
+def _occupancy(blocks: Any, kernel: int, threads: int, shared_bytes: int) -> None:
+    """A cooperative grid runs as one group, so the whole machine holds as many blocks as a cluster does."""
+    blocks[0] = MAX_CLUSTER_BLOCKS // IMITATED_MULTIPROCESSORS
+
+
 @_entry_point(POINTER(host.LaunchConfig), c_void_p, c_void_p, c_void_p)
 def _launch(pointer: Any, kernel: int, parameters: int, _: Any) -> None:
     config = pointer.contents
     attributes = (host.LaunchAttribute * config.attribute_count).from_address(config.attributes)
     cluster = next((each.value[:3] for each in attributes if each.id == host.CLUSTER_DIMENSION), [1, 1, 1])
+    cooperative = any(each.id == host.COOPERATIVE for each in attributes)
+    cluster = config.grid if cooperative else cluster
     bounds = [bound for span in _merged(_call.spans or ()) for bound in span]
     spans = (c_int64 * len(bounds))(*bounds)
     launch = Launch(tuple(config.grid), tuple(config.block), tuple(cluster), kernel=kernel, parameters=parameters)
     launch.block_threads, launch.cluster_blocks = math.prod(config.block), math.prod(cluster)
     launch.groups = math.prod(config.grid) // launch.cluster_blocks
-    launch.shared_bytes = config.shared_bytes
+    launch.shared_bytes, launch.cooperative = config.shared_bytes, cooperative
     launch.shared_stride = -(-config.shared_bytes // SHARED_ALIGNMENT) * SHARED_ALIGNMENT
     launch.spans, launch.span_count = ctypes.addressof(spans), -1 if _call.spans is None else len(bounds) // 2
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

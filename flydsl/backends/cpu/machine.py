@@ -12,7 +12,7 @@ from ...isa.instruction import WARP, Instruction, Lanes, Machine, Queue, Results
 from ..emitter import emit_function, parameter_types
 from ..lowering import Lowering, llvm_type
 from . import runtime
-from .state import RANK_SHIFT, SLOT, Thread
+from .state import RANK_SHIFT, SLOT, Rendezvous, Thread
 
 _SHARED = llvm_type(types.SHARED)
 
@@ -138,7 +138,12 @@ class _Thread(Lowering, Machine):
     # For the models
 
     def index(self, name: str) -> Val:
-        return self.state.block.rank if name == "rank" else getattr(self.thread, name)
+        if name == "rank":
+            return self._cooperative().select(self.const("i64", 0), self.state.block.rank)
+        return getattr(self.thread, name)
+
+    def _cooperative(self) -> Val:
+        return self.state.launch.cooperative.ne(0)
 
     def require(self, condition: Val, message: str, *details: Operand) -> None:
         self.state.require(condition, message, *map(self.as_detail, details))
@@ -155,7 +160,9 @@ class _Thread(Lowering, Machine):
 
     def in_block(self, address: Val, rank: Val) -> Val:
         rank, size = rank.to("i64", signed=True), self.state.launch.cluster_blocks
+        size = self._cooperative().select(self.const("i64", 1), size)
         self.require((rank >= 0) & (rank < size), "a cluster of {} blocks has no block {}", size, rank)
+        rank = self._cooperative().select(self.state.block.rank, rank)
         return (address.to("i64") & (1 << RANK_SHIFT) - 1 | rank + 1 << RANK_SHIFT).to(_SHARED)
 
     def compute(self, body: Callable[..., Val | None], result: str, *values: Val) -> Val:
@@ -185,7 +192,11 @@ class _Thread(Lowering, Machine):
         self._meet(meeting, "a named barrier" if wait else None)
 
     def cluster_barrier(self) -> None:
-        self._meet(self.state.group.cluster, "a cluster barrier")
+        meeting = self._cooperative().select(self.state.block.everyone.address, self.state.group.cluster.address)
+        self._meet(Record(Rendezvous, meeting), "a cluster barrier")
+
+    def grid_barrier(self) -> None:
+        self._meet(self.state.group.grid, "every thread of the grid")
 
     def collective(
         self, body: Callable[[Any, Lanes], None], operands: Sequence[Val], results: int = 0, queue: Queue | None = None

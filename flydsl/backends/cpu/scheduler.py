@@ -32,7 +32,7 @@ def _admit(code: Code, launch: Record, group: Record, number: Val) -> None:
     grid, shape, cluster = ([getattr(launch, name)[axis] for axis in range(3)] for name in ("grid", "block", "cluster"))
     corner = _unflatten(number, [blocks // size for blocks, size in zip(grid, cluster, strict=True)])
     group.cluster.arrived, group.cluster.expected = 0, launch.block_threads * launch.cluster_blocks
-    group.transfers.used = 0
+    group.grid.expected, group.transfers.used = group.cluster.expected, 0
     with code.loop(launch.cluster_blocks) as rank:
         block = group.blocks[rank]
         code.fill(block.address, 0, Block.warps.offset)

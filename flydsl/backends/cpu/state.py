@@ -79,17 +79,21 @@ class Group(Structure):
         *_pointers("threads", "shared", "queues", "frames", "culprit", "message"),
         ("details", c_int64 * MAX_DETAILS),
         ("cluster", Rendezvous),
+        ("grid", Rendezvous),  # unlike the others, it also waits for threads that have exited
         ("transfers", Backlog),
         ("blocks", Block * MAX_CLUSTER_BLOCKS),
     )
 
 
 class Launch(Structure):
-    """``span_count`` is -1 where the memory behind the arguments is unknown."""
+    """``span_count`` is -1 where the memory behind the arguments is unknown.
+
+    A cooperative grid is scheduled as one cluster, although each of its blocks sees a cluster of its own.
+    """
 
     _fields_ = (
         *((name, c_int64 * 3) for name in ("grid", "block", "cluster")),
         *_integers("block_threads", "cluster_blocks", "groups", "shared_bytes", "shared_stride", "span_count"),
-        *_integers("next_group", "busy_workers", "stopped"),
+        *_integers("next_group", "busy_workers", "stopped", "cooperative"),
         *_pointers("kernel", "parameters", "spans"),
     )

@@ -12,6 +12,7 @@ from ..host import Driver, HostProgram
 
 _ENTRY_POINTS = {
     "launch": "cuLaunchKernelEx",
+    "occupancy": "cuOccupancyMaxActiveBlocksPerMultiprocessor",
     "encode": "cuTensorMapEncodeTiled",
     "get_context": "cuCtxGetCurrent",
     "push_context": "cuCtxPushCurrent_v2",
@@ -122,4 +123,5 @@ def load_program(binary: Binary, device: int, on_load: OnLoad) -> Program:
         for initialize in on_load:
             initialize(int(module))
     entries = {field: ctypes.cast(getattr(_library(), name), ctypes.c_void_p) for field, name in _ENTRY_POINTS.items()}
-    return HostProgram(binary.host, Driver(context=int(_context(device)), **entries), kernels, _explain)
+    table = Driver(context=int(_context(device)), multiprocessors=attribute(device, "MULTIPROCESSOR_COUNT"), **entries)
+    return HostProgram(binary.host, table, kernels, _explain)

@@ -177,7 +177,10 @@ class Numeric(Operand, metaclass=NumericMeta):
         return self._value
 
     def __bool__(self) -> bool:
-        hint = "`if`, `while`, `and` and `or` take one only in a @flyc.kernel or @flyc.jit function; or use .select"
+        hint = (
+            "`if`, `while`, `and` and `or` take one only in a @flyc.kernel or @flyc.jit function; "
+            "const_expr, `match`, sorting and a comprehension's `if` never do; or use .select"
+        )
         return bool(self._known(f"a Python bool: {hint}"))
 
     def __int__(self) -> int:

@@ -249,6 +249,13 @@ def lists_merge_in_a_loop(t, n):
         b = a
 
 
+@mistake(RuntimeError, "run-time Boolean cannot be used as a Python bool.*`match`")
+def matching_a_condition(t, n):
+    match n > 1:  # here
+        case True:
+            t[0] = 1
+
+
 @mistake(TypeError, "run-time Int32 cannot be a key of a dict")
 def dictionary_look_up(t, n):
     t[0] = {3: 1.0}.get(n, 2.0)  # here

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...expr.math import roundeven
 from ...expr.numeric import Boolean, Float32, Float64, Int32, Int64, Numeric
-from ...expr.structure import leaves_of
+from ...expr.structure import leaves_of, map_leaves
 from ...expr.vector import Vector
 from ...layout.leaf import all_of, any_of
 from .atoms import NUMBERS
@@ -60,6 +60,11 @@ def contains(x: Any, collection: Any) -> Any:
         if not all(leaf.is_static() for leaf in leaves_of(searched)):
             return any_of(each is x or truth(equals(x, each)) for each in collection)
     return x in collection
+
+
+def matched(subject: Any) -> Any:
+    """The subject of a ``match`` with ``case True`` or ``case False``, which Python tests by identity."""
+    return map_leaves(subject, lambda leaf: bool(leaf) if isinstance(leaf, Boolean) else leaf)
 
 
 def holds(test: Any, message: Callable[[], Any]) -> bool:

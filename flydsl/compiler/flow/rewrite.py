@@ -104,6 +104,9 @@ class Rewriter(ast.NodeTransformer):
     def visit_Match(self, node: ast.Match) -> Any:
         """The names in a pattern are no ordinary reads."""
         node.subject = self.visit(node.subject)
+        patterns = (each for case in node.cases for each in ast.walk(case.pattern))
+        if any(isinstance(each, ast.MatchSingleton) and each.value is not None for each in patterns):
+            node.subject = expression(f"{RUNTIME}.matched(X)", node, X=node.subject)
         for case in node.cases:
             case.guard, case.body = case.guard and self.visit(case.guard), self._block(case.body)
         return node

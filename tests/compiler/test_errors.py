@@ -4,6 +4,9 @@ import gc
 import inspect
 import itertools
 import linecache
+import os
+import subprocess
+import sys
 import traceback
 
 import pytest
@@ -443,6 +446,33 @@ def test_compiling_goes_on_after_exceptions_inside_regions():
     gc.collect()
     launcher(working)(t := torch.zeros(4), 3)
     assert t.tolist() == [0, 1, 2, 0]
+
+
+FAILING_TRACES = """
+import contextlib, gc
+import flydsl.compiler as flyc
+
+@flyc.jit
+def fails(x, n):
+    for i in range(n):
+        if i > x:
+            while x < 3:
+                x = x * x + i
+                if x > 2:
+                    raise KeyError
+
+for _ in range(4):
+    with contextlib.suppress(KeyError):
+        fails(1.0, 3)
+    gc.collect()
+"""
+
+
+def test_failed_traces_leave_the_heap_intact(tmp_path):
+    """Unfinished blocks use each other's values. With freed memory poisoned, freeing them one by one aborts."""
+    (script := tmp_path / "failing.py").write_text(FAILING_TRACES)
+    poisoned = {"MALLOC_PERTURB_": "165", "PYTHONPATH": os.path.dirname(flydsl.__path__[0])}
+    subprocess.run([sys.executable, script], env=os.environ | poisoned, check=True)
 
 
 def test_the_whole_traceback_on_request(monkeypatch):

@@ -16,7 +16,6 @@ from .. import environment
 from ..expr.annotations import Constexpr, Stream
 from ..expr.numeric import Int64
 from ..ir import builder
-from ..ir.bindings import generic_classes
 from ..runtime.device import choose_device, properties
 from .arguments import StaticSpec, common_device, describe, static_values, warn_of_mismatch
 from .decorated import Decorated
@@ -111,7 +110,7 @@ class JitFunction(Decorated):
 
     def _trace(self, call: Call, hints: dict[str, Any]) -> builder.Trace:
         trace = builder.Trace(call.target, hints)
-        with generic_classes(), trace.function(self.__name__, False, self._source.site) as host:
+        with trace.function(self.__name__, False, self._source.site) as host:
             with trace.at(self._source.site):
                 host.state[Stream] = Int64(host.parameter("i64"))
                 values = [each.value if each.name == "self" else each.spec.trace(host) for each in call.arguments]

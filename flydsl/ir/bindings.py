@@ -1,11 +1,9 @@
 """The one place that imports the MLIR Python bindings: jaxlib's, or with ``FLYDSL_MLIR=mlir`` LLVM's own."""
 
-import contextlib
 import functools
 import os
 import sys
 import threading
-from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -13,7 +11,6 @@ from ..errors import CompileError
 from .types import Syntax
 
 _local = threading.local()
-_search_lock = threading.Lock()
 
 
 @functools.cache
@@ -95,23 +92,6 @@ def mlir() -> Mlir:
     if not hasattr(_local, "mlir"):
         _local.mlir = Mlir()
     return _local.mlir
-
-
-@contextlib.contextmanager
-def generic_classes() -> Iterator[None]:
-    """Keeps the bindings from importing a dialect's Python classes on meeting one of its types or attributes.
-
-    Nothing here uses them, and those of ``llvm`` and ``gpu`` take 0.04 s. Dialects that others import are unaffected.
-    """
-    registry = sys.modules[f"{_provider()[0].__package__}._mlir_libs._mlir"].globals
-    with _search_lock:
-        packages, registry.dialect_search_modules = registry.dialect_search_modules, []
-    try:
-        yield
-    finally:
-        if packages:  # else another thread has them, and puts them back
-            with _search_lock:
-                registry.dialect_search_modules = packages
 
 
 def module_text(module: Any) -> str:

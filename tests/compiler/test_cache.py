@@ -267,14 +267,6 @@ def test_a_failed_trace_leaves_the_collector_as_it_was(running):
         gc.enable()
 
 
-def test_a_trace_leaves_the_bindings_search_for_dialects_as_it_was():
-    registry = sys.modules[f"{mlir().ir.__package__}._mlir_libs._mlir"].globals
-    before, during = list(registry.dialect_search_modules), []
-    with pytest.raises(ZeroDivisionError):
-        flyc.jit(lambda: during.append(registry.dialect_search_modules) or 1 // 0)()
-    assert during == [[]] and registry.dialect_search_modules == before != []
-
-
 def test_the_log(cache, monkeypatch, caplog):
     caplog.set_level(logging.WARNING, "flydsl")
     caplog.handler.setLevel(logging.INFO)

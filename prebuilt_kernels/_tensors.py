@@ -25,9 +25,9 @@ def check_device(
 
 
 def has_aligned_rows(x: torch.Tensor) -> bool:
-    """Whether each row is contiguous and starts on a 16-byte boundary."""
+    """Whether each row is contiguous and starts on a 16-byte boundary, and holds the values as they are."""
     *outer, last = x.stride()
-    return last == 1 and (x.data_ptr() | math.gcd(*outer) * x.element_size()) % VECTOR_BYTES == 0
+    return last == 1 and not x.is_neg() and (x.data_ptr() | math.gcd(*outer) * x.element_size()) % VECTOR_BYTES == 0
 
 
 def with_aligned_rows(x: torch.Tensor) -> torch.Tensor:

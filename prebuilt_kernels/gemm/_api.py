@@ -59,13 +59,19 @@ def launch_gemm(
     request = make_request(b, exact, config)
     if bias is not None:
         _check_like("bias", bias, _OUTPUTS, shape[-1:], b.device)
+        bias = bias.resolve_neg()
     if out is None:
         out = torch.empty(shape, dtype=out_dtype, device=b.device)
     else:
+        if isinstance(out, torch.Tensor) and out.dtype != out_dtype:
+            raise TypeError(f"out must be of {out_dtype}, which is out_dtype, got {out.dtype}")
         _check_like("out", out, (out_dtype,), shape, b.device)
         inputs = (x for x in (activations.data, activations.scales, bias, *weights) if x is not None)
         if overlaps_itself(out) or any(may_overlap(out, x) for x in inputs):
             raise ValueError("out must not share memory with an input, nor between its own elements")
+        if out.is_neg():
+            raise ValueError("out must not be a lazily negated view")
+        torch.autograd.graph.increment_version(out)  # so that autograd notices if it had saved the old values
     if not request.k:  # an empty sum
         out.detach().copy_(out.new_zeros(()) if bias is None else bias.detach())
     elif math.prod(shape):

@@ -48,7 +48,7 @@ class PreshuffledWeight:
 
 def check_weight(b: Any, kinds: Any = MXTensor) -> None:
     if not isinstance(b, kinds):
-        raise TypeError(f"b must be an MXTensor, or for launch_gemm the result of preshuffle; got {type(b).__name__}")
+        raise TypeError(f"b must be an MXTensor, or in launch_gemm alone a preshuffled one; got {type(b).__name__}")
     if b.dtype == "fp6":
         raise ValueError("b must be fp4 or fp8, got fp6")
     if len(b.shape) not in (2, 3):

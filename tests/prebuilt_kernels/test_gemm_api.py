@@ -179,3 +179,17 @@ def test_after_a_warm_up_no_smaller_batch_compiles(device, monkeypatch):
         assert_close(launch_gemm(x[:m], b, out_dtype=torch.float16), exactly(x[:m]) @ exactly(b).T)
     with pytest.raises(RuntimeError, match="forbids compiling"):
         launch_gemm(x, b, out_dtype=torch.float16, config=GemmConfig(tile_m=96, split_k=7))
+
+
+def test_lazily_negated_inputs_count_as_negative(device):
+    x, b = operands(5, 16, 64, "bf16", device=device)
+    check(torch._neg_view(x), b, bias=torch._neg_view(normal(1, 16, device=device)[0]))
+    assert torch.equal(quantize_mx(torch._neg_view(x), "fp4").data, quantize_mx(-x, "fp4").data)
+
+
+def test_autograd_notices_that_out_was_overwritten():
+    parameter, out = torch.ones(5, 16, requires_grad=True), torch.ones(5, 16)
+    loss = (parameter * out).sum()
+    launch_gemm(*operands(5, 16, 64, "bf16", device="cpu"), out=out, out_dtype=torch.float32)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

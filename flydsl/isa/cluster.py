@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ..ir.llvm import Val
 from ..ir.types import SHARED
+from . import mbarrier
 from .instruction import Instruction, Machine, Ptx, register, registers
 
 
@@ -70,3 +71,20 @@ class ClusterLoad(Instruction):
     def model(self, m: Machine, address: Val) -> list[Val]:
         source = m.shared(address, 4 * self.words, 4 * self.words)
         return [(source + 4 * i).load("i32") for i in range(self.words)]
+
+
+@register
+@dataclass(frozen=True)
+class ClusterStore(Instruction):
+    """``st.async``. Operands: an address from ``mapa``, a 32-bit word, and an mbarrier in the same block."""
+
+    name, since = "st_async", 90
+
+    def ptx(self, code: Ptx, address: Val, word: Val, barrier: Val) -> None:
+        code.asm(
+            "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [$0], $1, [$2];", address, word, barrier
+        )
+
+    def model(self, m: Machine, address: Val, word: Val, barrier: Val) -> None:
+        m.shared(address, 4, 4).store(word)
+        mbarrier.update(m, mbarrier.locate(m, barrier), 0, -4)

@@ -16,7 +16,7 @@ from ..structure import Composite
 from .hardware import cluster_barrier
 from .operands import address_in, static_count
 
-__all__ = ["Mbarrier", "Pipeline", "PipelineState", "mbarrier_init_fence"]
+__all__ = ["Mbarrier", "Pipeline", "PipelineState", "cluster_store", "mbarrier_init_fence"]
 
 
 class Mbarrier(Composite):
@@ -58,6 +58,18 @@ class Mbarrier(Composite):
 def mbarrier_init_fence() -> None:
     """Make this thread's :meth:`Mbarrier.init` calls visible to TMA and to the cluster."""
     mbarrier.MbarrierInitFence()()
+
+
+def cluster_store(pointer: Pointer, value: Any, block: Any, mbarrier: Mbarrier) -> None:
+    """Send a 32-bit scalar to the shared memory of a block of the cluster, and tell its ``mbarrier`` of the 4 bytes.
+
+    Unlike :func:`cluster_barrier`, this does not wait for the thread's earlier accesses to global memory.
+    """
+    address = address_in(AddressSpace.Shared, pointer, "cluster_store")
+    if pointer.dtype.width != 32:
+        raise TypeError(f"cluster_store writes a 32-bit element, got {pointer}")
+    target, signal = (cluster.MapShared()(each, Int32(block)._ir())[0] for each in (address, mbarrier._address()))
+    cluster.ClusterStore()(target, pointer.dtype(value).bitcast(Int32)._ir(), signal)
 
 
 class PipelineState(NamedTuple):

@@ -165,6 +165,27 @@ def test_clusters_read_each_other(device):
     same(out, torch.stack([2 * y + x % 2, above, beside, beside + 3], -1))
 
 
+def test_cluster_store_completes_the_receivers_mbarrier(device):
+    needs_sm(device, 90)
+
+    @flyc.kernel
+    def kernel(out):
+        lane, rank = fx.thread_idx.x, nvvm.cluster_rank()
+        inbox, arrived = fx.make_smem_tensor(32, fx.Float32), nvvm.Mbarrier.allocate()
+        if lane == 0:
+            arrived.init(1)
+            nvvm.mbarrier_init_fence()
+            arrived.arrive(expect_bytes=128)
+        nvvm.cluster_barrier()
+        nvvm.cluster_store(fx.get_iter(inbox) + (31 - lane), 100 * rank + lane, (rank + 1) % 4, arrived)
+        arrived.wait(0)
+        out[rank, lane] = inbox[lane]
+
+    out = poison((4, 32), device, torch.float32)
+    run(kernel, out, grid=4, block=32, cluster=4)
+    same(out, 100 * torch.tensor([[3], [0], [1], [2]]) + torch.arange(31, -1, -1))
+
+
 def test_elect_picks_one_lane_of_each_warp(device):
     needs_sm(device, 90)
 

@@ -1,0 +1,114 @@
+"""How rows are spread over threads. The choice never depends on the number of rows."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+from .._tensors import VECTOR_BYTES
+
+_BLOCK = 512  # threads, at most: each can then have 128 registers
+_SMALL_BLOCK = 128
+_MAX_CLUSTER = 8
+_RING_BYTES = 128 << 10  # of a backward block, unless that is under three stages
+_OTHER_SHARED_BYTES = 26 << 10  # a backward block's row scales, and its room for adding up
+
+
+class Config(NamedTuple):
+    """A *team* of ``threads`` threads in each of ``cluster`` blocks works on one row at a time.
+
+    A thread holds ``vectors`` vectors of ``lanes`` elements, so a team holds :attr:`columns` in all.
+    """
+
+    lanes: int
+    vectors: int
+    threads: int  # a power of two under a warp, or whole warps
+    teams: int = 1  # in a block
+    cluster: int = 1
+    stages: int = 0  # rows that a team keeps in shared memory; with none, it loads one into registers
+    streamed: bool = False  # a row is longer than the team holds, and is read twice, in chunks
+    resident: int = 1  # blocks that must fit on a multiprocessor
+
+    @property
+    def block(self) -> int:
+        return self.threads * self.teams
+
+    @property
+    def columns(self) -> int:
+        return self.lanes * self.vectors * self.threads * self.cluster
+
+
+class Problem(NamedTuple):
+    """Rows of ``width`` elements of ``itemsize`` bytes, from ``inputs`` tensors."""
+
+    width: int
+    itemsize: int
+    inputs: int
+    aligned: bool = True  # whether every row starts on a multiple of its vectors' size
+
+    @property
+    def lanes(self) -> int:
+        return math.gcd(self.width, VECTOR_BYTES // self.itemsize) if self.aligned else 1
+
+
+def _is_nvidia(target: Any) -> bool:
+    return target.arch.startswith("sm_")
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def _spread(problem: Problem, target: Any, most_vectors: int, block: int) -> Config:
+    """The smallest cluster that holds a row, with two vectors a thread if that is enough; else chunks."""
+    lanes, warp = problem.lanes, target.warp_size
+    count, fewest = problem.width // lanes, 2
+    if lanes * problem.itemsize < VECTOR_BYTES:  # narrow loads, so more of them
+        fewest, most_vectors = 8 // _power_of_two(-(-lanes // 2)), 16 // _power_of_two(-(-lanes // 2))
+    cluster = _power_of_two(-(-count // (most_vectors * _BLOCK)))
+    if cluster > (_MAX_CLUSTER if _is_nvidia(target) and target.sm >= 90 else 1):
+        return Config(lanes, max(fewest, min(most_vectors, 4)), _BLOCK, streamed=True)
+    share = -(-count // cluster)
+    vectors = min(share, max(fewest, -(-share // _BLOCK)))
+    threads = -(-share // vectors)
+    threads = _power_of_two(threads) if threads < warp else -(-threads // warp) * warp
+    return Config(lanes, vectors, threads, 1 if cluster > 1 else max(1, block // threads), cluster)
+
+
+def _can_stage(config: Config, problem: Problem, target: Any) -> bool:
+    return _is_nvidia(target) and config.lanes * problem.itemsize == VECTOR_BYTES and not config.streamed
+
+
+def stage_bytes(config: Config, problem: Problem) -> int:
+    return config.block * config.vectors * config.lanes * problem.itemsize * problem.inputs
+
+
+@functools.cache
+def choose_forward(problem: Problem, target: Any) -> Config:
+    """Blocks are short-lived and hide each other's latency, so at least two must fit on a multiprocessor."""
+    config = _spread(problem, target, (8 if _is_nvidia(target) else 4) // problem.inputs, _SMALL_BLOCK)
+    if _can_stage(config, problem, target) and config.vectors * problem.inputs > 2 and config.block > _SMALL_BLOCK:
+        return config._replace(stages=1, resident=2)
+    return config
+
+
+@functools.cache
+def choose_backward(problem: Problem, target: Any) -> Config:
+    """Blocks stay, to keep their sums for ``dweight`` in registers, and hide latency by loading rows ahead."""
+    room = target.max_shared_bytes - _OTHER_SHARED_BYTES
+    fitting = room // (2 * problem.inputs * _BLOCK * VECTOR_BYTES) if _is_nvidia(target) else 4
+    config = _spread(problem, target, max(2, min(4, fitting)), _BLOCK)
+    if not _can_stage(config, problem, target):
+        return config
+    stage = stage_bytes(config, problem)
+    stages = min(max(3, _RING_BYTES // stage), 6, room // stage)
+    return config._replace(stages=stages)
+
+
+def backward_workers(config: Config, rows: int, multiprocessors: int) -> int:
+    """How many clusters to launch: no more than run at once, and each with about the same number of rows."""
+    if config.cluster > 2:  # a cluster lies within one group of multiprocessors, which leaves some over in each
+        multiprocessors = multiprocessors * 10 // 11
+    groups, slots = -(-rows // config.teams), max(1, multiprocessors * config.resident // config.cluster)
+    return -(-groups // -(-groups // slots))

@@ -49,4 +49,4 @@ class Backend(Protocol):
 
 
 def backend_for(target: GPUTarget) -> Backend:
-    return importlib.import_module(f"{__package__}.{target.backend}")
+    return importlib.import_module(f"{__package__}.{'hip' if target.backend == 'rocm' else target.backend}")

@@ -91,6 +91,11 @@ def assembly(module: Any, machine: Any) -> str:
         return machine.emit_assembly(module)
 
 
+def object_file(module: Any, machine: Any) -> bytes:
+    with _lock:
+        return machine.emit_object(module)
+
+
 def native_object(
     text: str, level: int = 2, cpu: tuple[str, str] | None = None, libraries: Sequence[bytes] = ()
 ) -> bytes:

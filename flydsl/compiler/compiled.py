@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import environment
 from ..ir import builder
-from ..ir.target import GPUTarget
+from ..ir.target import GPUTarget, gpu_target
 from ..runtime.device import CPU, choose_device, properties
 from .arguments import StaticSpec, describe
 from .conditions import Source
@@ -125,7 +125,7 @@ def compile_only(arch: str | None = None) -> Iterator[None]:
     No memory is touched, so torch's ``meta`` tensors will do. Given ``arch``, as in ``"sm_90a"``, CPU tensors stand in
     for that GPU's, and the code goes to the disk cache.
     """
-    token = environment.compile_only_block.set(GPUTarget("cuda", arch).arch if arch else "")
+    token = environment.compile_only_block.set(gpu_target(arch).arch if arch else "")
     try:
         yield
     finally:
@@ -147,5 +147,5 @@ def get_backend() -> Backend:
 
 
 def compile_backend_name() -> str:
-    """``"cuda"`` or ``"cpu"``: the name of :func:`get_backend`'s back end."""
+    """``"cuda"``, ``"rocm"`` or ``"cpu"``: the name of :func:`get_backend`'s back end."""
     return get_backend().target.backend

@@ -27,7 +27,11 @@ from .decorated import Decorated
 MAX_PARAMETER_BYTES = 32764
 _MAX_NAME = 200  # it also names a folder
 _RESERVED = {"WARP_SZ", "function_name", "inlined_at", "shared_memory", "vprintf"}
-_LAUNCH_BOUNDS = {"nvvm.minctasm": "fly.min_blocks", "nvvm.maxnreg": "fly.max_registers"}
+_LAUNCH_BOUNDS = {
+    "nvvm.minctasm": "fly.min_blocks",
+    "nvvm.maxnreg": "fly.max_registers",
+    "rocdl.waves_per_eu": "fly.waves_per_eu",
+}
 
 
 class KernelFunction(Decorated):
@@ -84,7 +88,8 @@ class KernelCall:
                 ``fx.nvvm.grid_dependency_wait()`` before it touches memory that earlier work uses.
             cooperative: makes all blocks resident together, as ``fx.gpu.grid_sync()`` needs. A grid of more than
                 :meth:`resident_blocks` raises ``LaunchError``.
-            value_attrs: hints. ``"nvvm.minctasm"`` and ``"nvvm.maxnreg"`` bound the registers; others are ignored.
+            value_attrs: hints. ``"nvvm.minctasm"``, ``"nvvm.maxnreg"`` and ``"rocdl.waves_per_eu"`` bound the
+                registers on their vendor's GPUs; others are ignored.
         """
         host = builder.current()
         host.state[KernelCall].pop(self, None)
@@ -117,7 +122,11 @@ class KernelCall:
         return Int32(Int64(*host.op("fly.resident_blocks", operands, ["i64"], {"kernel": kernel.name})))
 
     def _traced(self, host: Function, block: list[Any], value_attrs: Any) -> tuple[Function, list[Value]]:
-        hints = {"nvvm.maxnreg": host.trace.hints.get("maxnreg")} | self._hints | (value_attrs or {})
+        hints = {
+            "nvvm.maxnreg": host.trace.hints.get("maxnreg"),
+            "rocdl.waves_per_eu": host.trace.hints.get("waves_per_eu"),
+        }
+        hints |= self._hints | (value_attrs or {})
         attributes: dict[str, Any] = {
             _LAUNCH_BOUNDS[key]: int(value) for key, value in hints.items() if key in _LAUNCH_BOUNDS and value
         }

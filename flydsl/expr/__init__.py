@@ -4,7 +4,7 @@
 import importlib as _importlib
 from typing import Any as _Any
 
-from . import typing, arith, atomic, derived, extern, gpu, math, nvvm, struct as _struct
+from . import typing, arith, atomic, derived, extern, gpu, math, nvvm, rocdl, struct as _struct
 from ..layout import select  # noqa: F401  (first too, since type checkers keep the first meaning of a name)
 from .arith import *  # type: ignore[assignment]
 from .atomic import *
@@ -13,7 +13,7 @@ from .math import *
 from .struct import *  # from here on fx.struct is the decorator, and not its module
 from .typing import *  # last: fx.select picks modes, and is not arith.select
 
-__all__ = ["arith", "derived", "extern", "gpu", "math", "nvvm"]
+__all__ = ["arith", "derived", "extern", "gpu", "math", "nvvm", "rocdl"]
 __all__ += arith.__all__
 __all__ += atomic.__all__
 __all__ += gpu.__all__

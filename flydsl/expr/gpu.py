@@ -11,7 +11,7 @@ from ..isa.sync import GridBarrier
 from ..isa.warp import Ballot, Shuffle, WarpSync
 from .arena import SharedAllocator
 from .enum import AddressSpace
-from .numeric import Boolean, Int32, Uint32, as_numeric
+from .numeric import Boolean, Int32, Uint32, Uint64, as_numeric
 from .shared_memory import get_dyn_shared
 from .structure import NotANumber
 from .vector import Vector
@@ -113,8 +113,9 @@ def warp_idx() -> Any:
 
 
 def ballot(predicate: Any) -> Any:
-    """A ``Uint32`` whose bit ``i`` is lane ``i``'s predicate. The whole warp must call it."""
-    return Uint32(*Ballot()(Boolean(predicate)._ir()))
+    """A ``Uint32``, or on AMD a ``Uint64``, whose bit ``i`` is lane ``i``'s predicate. The whole warp must call it."""
+    lanes = num_warp_threads()
+    return (Uint32 if lanes == 32 else Uint64)(*Ballot(lanes)(Boolean(predicate)._ir()))
 
 
 def _shuffle(mode: str, value: Any, source: Any, width: Any) -> Any:

@@ -264,6 +264,8 @@ def ptrtoint(ptr: Pointer) -> Any:
     """The address: an ``Int64`` in global memory, an ``Int32`` in shared memory."""
     if as_pointer(ptr, "ptrtoint").address_space == AddressSpace.Register:
         raise ValueError("registers have no address")
+    if type(ptr) is not Pointer:
+        raise TypeError(f"ptrtoint needs a plain pointer, got {ptr}")
     dtype = _index_type(ptr.address_space)
     return dtype(builder.op("llvm.ptrtoint", [ptr._ir()], dtype._mlir))._multiple_of(
         math.gcd(ptr._base_alignment, ptr._bits // 8)

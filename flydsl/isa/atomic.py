@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..errors import CompileError
 from ..ir.llvm import Val, bits_of, is_float
 from ..ir.target import GPUTarget
-from .instruction import Instruction, Machine, Ptx, register
+from .instruction import Amdgpu, Instruction, Machine, Ptx, register
 
 _PTX_SCOPES = {
     "": "sys",
@@ -35,6 +35,12 @@ class _Ordered(Instruction):
             raise ValueError(f"a sync scope is one of fx.SyncScope's members, got {self.scope!r}")
         if self._scope == "cluster" and target.sm < 90:
             raise CompileError(f"the cluster scope needs sm_90 or later, but the target is {target.arch}")
+
+    def _llvm(self, *orderings: str) -> str:
+        """The scope and the orderings, as they end one of LLVM's own atomic instructions."""
+        scope = self.scope.removesuffix("one-as").removesuffix("-")
+        name = "-".join(filter(None, [scope, "one-as" * self.scope.endswith("one-as")]))
+        return f'syncscope("{name}") ' + " ".join([self.ordering, *orderings]).replace("relaxed", "monotonic")
 
     def _qualifiers(self, address: Val) -> str:
         space = {"ptr addrspace(1)": ".global", "ptr addrspace(3)": ".shared"}.get(address.type, "")
@@ -69,6 +75,14 @@ class Atomic(_Ordered):
         text = f"atom.{suffix} $0, [$1], $2{', $3' * (self.operation == 'cas')};"
         return [old.bitcast(type) for old in code.asm(text, address, *values, results=[values[0].type])]
 
+    def amdgpu(self, code: Amdgpu, address: Val, *values: Val) -> list[Val]:
+        type = values[0].type
+        if self.operation != "cas":
+            return [code.emit(type, f"atomicrmw {self.operation} {address}, {values[0]} {self._llvm()}")] * self.returns
+        orderings = self._llvm("acquire" if self.ordering.startswith("acq") else "relaxed")
+        pair = code.emit(f"{{{type}, i1}}", f"cmpxchg {address}, {values[0]}, {values[1]} {orderings}")
+        return [code.emit(type, f"extractvalue {pair}, 0")]
+
     def model(self, m: Machine, address: Val, *values: Val) -> list[Val]:
         type = values[0].type
         place = _checked(m, address, bits_of(type))
@@ -94,6 +108,9 @@ class AtomicLoad(_Ordered):
     def ptx(self, code: Ptx, address: Val) -> list[Val]:
         return code.asm(f"ld.{self._qualifiers(address)}.b{self.bits} $0, [$1];", address, results=self.results())
 
+    def amdgpu(self, code: Amdgpu, address: Val) -> Val:
+        return code.emit(f"i{self.bits}", f"load atomic i{self.bits}, {address} {self._llvm()}, align {self.bits // 8}")
+
     def model(self, m: Machine, address: Val) -> Val:
         place = _checked(m, address, self.bits)
         value = m.emit(f"i{self.bits}", f"load atomic i{self.bits}, {place} seq_cst, align {self.bits // 8}")
@@ -109,6 +126,9 @@ class AtomicStore(_Ordered):
     def ptx(self, code: Ptx, address: Val, value: Val) -> None:
         code.asm(f"st.{self._qualifiers(address)}.b{bits_of(value.type)} [$0], $1;", address, value)
 
+    def amdgpu(self, code: Amdgpu, address: Val, value: Val) -> None:
+        code.do(f"store atomic {value}, {address} {self._llvm()}, align {bits_of(value.type) // 8}")
+
     def model(self, m: Machine, address: Val, value: Val) -> None:
         bits = bits_of(value.type)
         m.do(f"store atomic {value}, {_checked(m, address, bits)} seq_cst, align {bits // 8}")
@@ -121,6 +141,9 @@ class Fence(_Ordered):
 
     def ptx(self, code: Ptx) -> None:
         code.asm(f"fence.{'sc' if self.ordering == 'seq_cst' else 'acq_rel'}.{self._scope};")
+
+    def amdgpu(self, code: Amdgpu) -> None:
+        code.do(f"fence {self._llvm()}")
 
     def model(self, m: Machine) -> None:
         m.do("fence seq_cst")

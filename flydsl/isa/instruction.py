@@ -13,7 +13,7 @@ from ..ir import builder
 from ..ir.llvm import Code, Operand, Val
 from ..ir.target import GPUTarget
 
-WARP = 32
+WARP, WAVE = 32, 64  # the lanes of NVIDIA's warp, and of AMD's
 REGISTRY: dict[str, type[Instruction]] = {}
 Results = Sequence[Val] | Val | None
 
@@ -22,14 +22,16 @@ Results = Sequence[Val] | Val | None
 class Instruction:
     """One hardware instruction: the operation ``fly.<name>``, whose attributes are the dataclass's fields.
 
-    A subclass defines ``ptx(code, *operands)``, its lowering, and ``model(machine, *operands)``, its meaning on the
-    CPU. Models follow the vendor's formulas and never an atom's layouts, so that a wrong layout cannot cancel out.
+    A subclass defines ``ptx(code, *operands)``, ``amdgpu(code, *operands)`` or both, its lowerings for the vendors that
+    have it, and ``model(machine, *operands)``, its meaning on the CPU. Models follow the vendor's formulas and never an
+    atom's layouts, so that a wrong layout cannot cancel out.
     """
 
     name: ClassVar[str]
     since: ClassVar[int] = 80  # the first compute capability that has it
     only: ClassVar[str | None] = None  # the one architecture that has it, if so
     ptx: ClassVar[Callable[..., Results]]
+    amdgpu: ClassVar[Callable[..., Results]]
     model: ClassVar[Callable[..., Results]]
 
     def results(self) -> Sequence[str]:
@@ -37,14 +39,18 @@ class Instruction:
         return ()
 
     def check(self, target: GPUTarget) -> None:
-        if target.sm < self.since or self.only not in (None, target.arch):
+        if (target.sm < self.since and not target.is_amd) or self.only not in (None, target.arch):
             needs = self.only or f"sm_{self.since} or later"
             raise CompileError(f"the instruction {self.name} needs {needs}, but the target is {target.arch}")
 
     def __call__(self, *operands: builder.Value) -> list[builder.Value]:
         """Trace the instruction."""
         function = builder.current_kernel(f"the instruction {self.name}")
-        self.check(function.trace.target)
+        target = function.trace.target
+        if not hasattr(self, "amdgpu" if target.is_amd else "ptx"):
+            vendor = "NVIDIA" if target.is_amd else "AMD"
+            raise CompileError(f"the instruction {self.name} is {vendor}'s, but the target is {target.arch}")
+        self.check(target)
         return function.op(f"fly.{self.name}", operands, self.results(), vars(self))
 
 
@@ -69,6 +75,14 @@ class Ptx(Code, ABC):
         """
 
 
+class Amdgpu(Code):
+    """A kernel being written for an AMD GPU."""
+
+    def amdgcn(self, result: str, name: str, *arguments: Operand) -> Val:
+        """Call ``llvm.amdgcn.<name>``. A Python int is passed as an i32."""
+        return self.call(result, f"llvm.amdgcn.{name}", *(self.const("i32", each, keep=True) for each in arguments))
+
+
 def registers(first: int, count: int) -> str:
     """The PTX vector operand ``{$first, ...}``."""
     return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
@@ -80,6 +94,7 @@ class Queue(enum.IntEnum):
     CP_ASYNC = 0
     BULK = 1
     WGMMA = 2
+    VMEM = 3  # what AMD's vmcnt counts: each access is a group
 
 
 class Lanes(ABC):
@@ -103,6 +118,8 @@ class Machine(Code, ABC):
     Bodies passed to these methods are bound methods of an instruction. Each is compiled once per module, into a
     function of its own, and is given a machine for that function.
     """
+
+    warp_size: int
 
     @abstractmethod
     def index(self, name: str) -> Val:
@@ -139,6 +156,14 @@ class Machine(Code, ABC):
     @abstractmethod
     def barrier(self, number: Val, count: Val, wait: bool) -> None:
         """Arrive at one of the block's numbered barriers, which expects ``count`` threads."""
+
+    @abstractmethod
+    def meet_block(self) -> None:
+        """Wait for the block's other threads, and for nothing else."""
+
+    @abstractmethod
+    def first_active(self, value: Val) -> Val:
+        """Wait for those lanes of the warp that also come this way, and return the lowest one's i64 ``value``."""
 
     @abstractmethod
     def cluster_barrier(self) -> None: ...

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 
 from ..ir.llvm import Val
-from .instruction import WARP, Instruction, Machine, Ptx, register
+from .instruction import WARP, Amdgpu, Instruction, Machine, Ptx, register
+
+# Where ROCm's own grid sync looks: the hidden argument that points to `mg_info`, and that record's `sgs`.
+_GRID_INFO, _GRID_COUNTER = 88, 32
 
 
 @register
@@ -47,6 +50,26 @@ class GridBarrier(Instruction):
                 (now,) = code.asm("ld.acquire.gpu.u32 $0, [$1];", counter, results=["i32"])
                 code.branch((before ^ now) >= 0, flipped)
         code.asm("barrier.sync 0;")  # unlike bar.sync, it lets a warp arrive diverged
+
+    def amdgpu(self, code: Amdgpu) -> None:
+        """HIP gives a cooperative launch a word: the blocks that have arrived, and above them the barriers passed."""
+        hidden = code.amdgcn("ptr addrspace(4)", "implicitarg.ptr")
+        x, y, z = (code.amdgcn("i32", f"workitem.id.{axis}") for axis in "xyz")
+        agent = 'syncscope("agent")'
+        code.do(f"fence {agent} release")
+        code.amdgcn("void", "s.barrier")
+        with code.when((x | y | z).eq(0)):
+            counter = (hidden + _GRID_INFO).load("ptr addrspace(1)", 8) + _GRID_COUNTER
+            blocks = hidden.load("i32", 4) * (hidden + 4).load("i32", 4) * (hidden + 8).load("i32", 4)
+            before = code.emit("i32", f"atomicrmw add {counter}, i32 1 {agent} monotonic")
+            with code.when((before & 0xFFFF).eq(blocks - 1)):
+                code.emit("i32", f"atomicrmw add {counter}, {0x10000 - blocks} {agent} monotonic")
+            with code.forever() as passed:
+                code.amdgcn("void", "s.sleep", 1)
+                now = code.emit("i32", f"load atomic i32, {counter} {agent} monotonic, align 4")
+                code.branch(((now ^ before) >> 16).eq(0), passed)
+        code.amdgcn("void", "s.barrier")
+        code.do(f"fence {agent} acquire")
 
     def model(self, m: Machine) -> None:
         m.grid_barrier()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..ir.llvm import Val
-from .instruction import WARP, Instruction, Lanes, Machine, Ptx, register
+from .instruction import WARP, WAVE, Amdgpu, Instruction, Lanes, Machine, Ptx, register
 
 
 @register
@@ -24,14 +24,23 @@ class Shuffle(Instruction):
             "i32", f"llvm.nvvm.shfl.sync.{self.mode}.i32", everyone, word, source, code.const("i32", clamp)
         )
 
+    def amdgpu(self, code: Amdgpu, word: Val, source: Val) -> Val:
+        if self.mode == "idx" and source.ref.isdigit():  # into a scalar register
+            return code.amdgcn("i32", "readlane.i32", word, int(source.ref) % WAVE)
+        lane = code.amdgcn("i32", "mbcnt.hi", -1, code.amdgcn("i32", "mbcnt.lo", -1, 0))
+        return code.amdgcn("i32", "ds.bpermute", self._source(lane, source, WAVE) << 2, word)
+
+    def _source(self, lane: Val, operand: Val, lanes: int) -> Val:
+        b = operand % lanes
+        source = {"bfly": lane ^ b, "up": lane - b, "down": lane + b, "idx": b}[self.mode]
+        return ((source >= 0) & (source < lanes)).select(source, lane)
+
     def model(self, m: Machine, word: Val, source: Val) -> list[Val]:
         return m.collective(self._exchange, [word, source], results=1)
 
     def _exchange(self, m: Machine, lanes: Lanes) -> None:
-        with m.loop(WARP) as lane:
-            b = lanes.operand(lane, 1).to("i64") % WARP
-            source = {"bfly": lane ^ b, "up": lane - b, "down": lane + b, "idx": b}[self.mode]
-            source = ((source >= 0) & (source < WARP)).select(source, lane)
+        with m.loop(m.warp_size) as lane:
+            source = self._source(lane, lanes.operand(lane, 1).to("i64"), m.warp_size)
             lanes.give(lane, 0, lanes.is_live(source).select(lanes.operand(source, 0), -1))
 
 
@@ -41,22 +50,27 @@ class Ballot(Instruction):
     """Bit i of the result is lane i's predicate."""
 
     name = "ballot"
+    lanes: int = WARP
 
     def results(self) -> list[str]:
-        return ["i32"]
+        return [f"i{self.lanes}"]
+
+    def amdgpu(self, code: Amdgpu, predicate: Val) -> Val:
+        return code.amdgcn("i64", "ballot.i64", predicate)
 
     def ptx(self, code: Ptx, predicate: Val) -> Val:
         return code.call("i32", "llvm.nvvm.vote.ballot.sync", code.const("i32", -1), predicate)
 
     def model(self, m: Machine, predicate: Val) -> list[Val]:
-        return m.collective(self._vote, [predicate.to("i32")], results=1)
+        words = m.collective(self._vote, [predicate.to("i32")], results=self.lanes // 32)
+        return [m.vector(words).bitcast(f"i{self.lanes}")]
 
     def _vote(self, m: Machine, lanes: Lanes) -> None:
-        votes = m.variable("i32", 0)
-        with m.loop(WARP) as lane, m.when(lanes.is_live(lane)):
-            votes.set(votes.get() | lanes.operand(lane, 0) << lane.to("i32"))
-        with m.loop(WARP) as lane:
-            lanes.give(lane, 0, votes.get())
+        votes = m.variable("i64", 0)
+        with m.loop(self.lanes) as lane, m.when(lanes.is_live(lane)):
+            votes.set(votes.get() | lanes.operand(lane, 0).to("i64") << lane)
+        with m.loop(self.lanes) as lane, m.loop(self.lanes // 32) as word:
+            lanes.give(lane, word, (votes.get() >> 32 * word).to("i32"))
 
 
 @register
@@ -66,6 +80,11 @@ class WarpSync(Instruction):
 
     def ptx(self, code: Ptx) -> None:
         code.asm("bar.warp.sync -1;")
+
+    def amdgpu(self, code: Amdgpu) -> None:
+        code.do('fence syncscope("wavefront") release')
+        code.amdgcn("void", "wave.barrier")
+        code.do('fence syncscope("wavefront") acquire')
 
     def model(self, m: Machine) -> None:
         m.collective(self._meet, [])
@@ -94,5 +113,6 @@ class Elect(Instruction):
 
 
 def require_whole_warp(m: Machine, lanes: Lanes, name: str) -> None:
-    with m.loop(WARP) as lane:
-        m.require(lanes.is_live(lane), f"{name} needs all 32 lanes of the warp, but lane {{}} is not running", lane)
+    message = f"{name} needs all {m.warp_size} lanes of the warp, but lane {{}} is not running"
+    with m.loop(m.warp_size) as lane:
+        m.require(lanes.is_live(lane), message, lane)

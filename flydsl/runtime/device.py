@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .. import environment
-from ..ir.target import IMITATED_MULTIPROCESSORS, GPUTarget
+from ..ir.target import IMITATED_MULTIPROCESSORS, GPUTarget, gpu_target
 
 __all__ = ["DeviceProperties", "device_properties", "get_rocm_arch", "gpu_count", "is_rdna_arch"]
 
@@ -99,7 +99,7 @@ def _current_stream(device: int) -> int:
 
 def properties(device: int, arch: str | None) -> DeviceProperties:
     if device == CPU and environment.cross_compiling():
-        return DeviceProperties(GPUTarget("cuda", str(arch)), IMITATED_MULTIPROCESSORS)
+        return DeviceProperties(gpu_target(str(arch)), IMITATED_MULTIPROCESSORS)
     return _properties(device, arch)
 
 

@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...environment import Options
+from ...errors import CompileError
 from ...ir.llvm import Module
+from ...ir.reader import Op
 from ...ir.target import GPUTarget
 from .. import bitcode, toolchain
 from ..backend import Binary, Dump, OnLoad, Program
 from ..cuda.ptx import generate_ptx
+from ..hip import amdgpu
 from ..host import compile_host, split
 from .launch import CpuProgram
 from .machine import emit_kernel
@@ -23,13 +26,24 @@ def fingerprint(text: str) -> Sequence[object]:
 def compile(module: Any, target: GPUTarget, options: Options, dump: Dump | None) -> Binary:
     host, kernels = split(module)
     image, code = compile_host(host, kernels, target, dump), Module()
-    symbols = tuple(emit_kernel(code, kernel) for kernel in kernels)
+    symbols = tuple(emit_kernel(code, kernel, target.warp_size) for kernel in kernels)
     if dump:
         dump("cpu.ll", str(code))
-        generate_ptx(kernels, target, options, dump)  # so that the imitated GPU's code can be read with no GPU
+        _dump_imitated(kernels, target, options, dump)
     libraries = bitcode.linked(kernels, (toolchain.VERSIONS[2], *toolchain.host_cpu()))
     return Binary(image, toolchain.native_object(str(code), min(options.opt_level, 1), libraries=libraries), symbols)
 
 
+def _dump_imitated(kernels: Sequence[Op], target: GPUTarget, options: Options, dump: Dump) -> None:
+    """The imitated GPU's own code, so that it can be read with no GPU."""
+    if not target.is_amd:
+        generate_ptx(kernels, target, options, dump)
+        return
+    try:
+        amdgpu.generate(kernels, target, options, dump)
+    except CompileError as error:  # what prints can still be debugged here
+        dump("final_isa.s", f"; {error}\n")
+
+
 def load(binary: Binary, target: GPUTarget, device: int, on_load: OnLoad = ()) -> Program:
-    return CpuProgram(binary, on_load)
+    return CpuProgram(binary, on_load, target.warp_size)

@@ -20,11 +20,12 @@ from ..backend import Binary, OnLoad, Span
 from . import scheduler
 from .state import THREAD_QUEUE_BYTES, TRANSFER_QUEUE_BYTES, Block, Group, Launch, Thread
 
-_call = threading.local()  # the spans of the call in progress, and the exception that ended it
+_call = threading.local()  # the spans and the warp size of the call in progress, and the exception that ended it
 
 
 class CpuProgram(host.HostProgram):
-    def __init__(self, binary: Binary, on_load: OnLoad) -> None:
+    def __init__(self, binary: Binary, on_load: OnLoad, warp_size: int) -> None:
+        self._warp_size = warp_size
         self._code = (
             toolchain.load_object(binary.device, binary.kernels, scheduler.library()[1]) if binary.kernels else {}
         )
@@ -37,7 +38,7 @@ class CpuProgram(host.HostProgram):
             initialize(self._symbols)
 
     def __call__(self, arguments: bytes, spans: Sequence[Span] | None = None) -> None:
-        _call.spans, _call.error = spans, None
+        _call.spans, _call.error, _call.warp_size = spans, None, self._warp_size
         try:
             super().__call__(arguments)
         except LaunchError as refusal:
@@ -96,7 +97,7 @@ def _launch(pointer: Any, kernel: int, parameters: int, _: Any) -> None:
     launch = Launch(tuple(config.grid), tuple(config.block), tuple(cluster), kernel=kernel, parameters=parameters)
     launch.block_threads, launch.cluster_blocks = math.prod(config.block), math.prod(cluster)
     launch.groups = math.prod(config.grid) // launch.cluster_blocks
-    launch.shared_bytes, launch.cooperative = config.shared_bytes, cooperative
+    launch.shared_bytes, launch.cooperative, launch.warp_size = config.shared_bytes, cooperative, _call.warp_size
     launch.shared_stride = -(-config.shared_bytes // SHARED_ALIGNMENT) * SHARED_ALIGNMENT
     launch.spans, launch.span_count = ctypes.addressof(spans), -1 if _call.spans is None else len(bounds) // 2
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

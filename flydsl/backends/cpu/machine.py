@@ -8,7 +8,7 @@ from typing import Any
 from ...ir import types
 from ...ir.llvm import Module, Operand, Record, Val, bits_of
 from ...ir.reader import Op
-from ...isa.instruction import WARP, Instruction, Lanes, Machine, Queue, Results
+from ...isa.instruction import WAVE, Instruction, Lanes, Machine, Queue, Results
 from ..emitter import emit_function, parameter_types
 from ..lowering import Lowering, llvm_type
 from . import runtime
@@ -17,10 +17,10 @@ from .state import RANK_SHIFT, SLOT, Rendezvous, Thread
 _SHARED = llvm_type(types.SHARED)
 
 
-def emit_kernel(module: Module, kernel: Op) -> str:
+def emit_kernel(module: Module, kernel: Op, warp_size: int) -> str:
     """Define ``ptr start(thread, parameters)``, which runs a thread to its first suspension. Returns its symbol."""
     symbol = f"kernel.{kernel.get('sym_name')}"
-    with _Thread(module, symbol, ["ptr", "ptr"], "ptr", tail="presplitcoroutine nounwind") as m:
+    with _Thread(warp_size, module, symbol, ["ptr", "ptr"], "ptr", tail="presplitcoroutine nounwind") as m:
         null = m.const("ptr", 0)
         token = m.call("token", "llvm.coro.id", m.const("i32", 64), null, null, null)
         memory = runtime.frame(m, m.me, m.call("i64", "llvm.coro.size.i64"))
@@ -41,13 +41,15 @@ def emit_kernel(module: Module, kernel: Op) -> str:
 
 class _Mailboxes(Lanes):
     def __init__(self, m: _Thread, operands: Val, types: Sequence[str]) -> None:
-        self._warp, self._operands, self._types = m.state.warp, operands, types
+        self._warp, self._operands, self._types, self._lanes = m.state.warp, operands, types, m.warp_size
+        self._sizes = [-(-bits_of(type) // (8 * SLOT)) * SLOT for type in types]
+        self.nbytes = self._lanes * sum(self._sizes)
 
     def slot(self, lane: Operand, index: int) -> Val:
-        return self._operands + SLOT * (WARP * index + lane)
+        return self._operands + (self._lanes * sum(self._sizes[:index]) + self._sizes[index] * lane)
 
     def result(self, lane: Operand, index: Operand) -> Val:
-        return self._warp.results.address + 4 * (WARP * index + lane)
+        return self._warp.results.address + 4 * (self._lanes * index + lane)
 
     def operand(self, lane: Operand, index: int) -> Val:
         return self.slot(lane, index).load(self._types[index])
@@ -62,9 +64,9 @@ class _Mailboxes(Lanes):
 class _Thread(Lowering, Machine):
     """A function that runs on behalf of the thread that is its first argument."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, warp_size: int, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.me = self.arguments[0]
+        self.me, self.warp_size = self.arguments[0], warp_size
         self.state = runtime.ThreadState(self.me)
         self.thread = self.state.thread
 
@@ -83,7 +85,9 @@ class _Thread(Lowering, Machine):
         """The function ``write(machine, *arguments)``, defined on first use. Its first parameter is the thread."""
         name = types.quote(f"{key} {' '.join(parameters)}")
         if f"@{name}" not in self.module.globals:
-            with _Thread(self.module, name, ["ptr", *parameters], result, "internal", "noinline nounwind") as m:
+            with _Thread(
+                self.warp_size, self.module, name, ["ptr", *parameters], result, "internal", "noinline nounwind"
+            ) as m:
                 m.ret(write(m, *m.arguments[1:]))
         return Val(self, "ptr", f"@{name}")
 
@@ -125,7 +129,9 @@ class _Thread(Lowering, Machine):
 
     def block_barrier(self) -> None:
         self._note_site()
-        self._meet(self.state.block.everyone, "a block barrier")
+        if self.warp_size == WAVE:  # there the barrier's fence waits for loads into LDS
+            self.drain(Queue.VMEM, 0)
+        self.meet_block()
 
     def shared_memory(self) -> Val:
         return self.const(_SHARED, 0)
@@ -191,6 +197,14 @@ class _Thread(Lowering, Machine):
         meeting.expected = count
         self._meet(meeting, "a named barrier" if wait else None)
 
+    def meet_block(self) -> None:
+        self._meet(self.state.block.everyone, "a block barrier")
+
+    def first_active(self, value: Val) -> Val:
+        self.thread.position, self.thread.offer, self.state.group.reconverging = len(self._lines), value, 1
+        self.wait(self.thread.pointer("done"), self.const("i8", 0), "other lanes of its warp")
+        return self.thread.offer
+
     def cluster_barrier(self) -> None:
         meeting = self._cooperative().select(self.state.block.everyone.address, self.state.group.cluster.address)
         self._meet(Record(Rendezvous, meeting), "a cluster barrier")
@@ -209,7 +223,7 @@ class _Thread(Lowering, Machine):
             if queue is None:
                 m.call("void", callee, m.me, mail)
             else:
-                m._enqueue(Record(Thread, m.state.warp.first), queue, callee, mail, len(kinds) * WARP * SLOT)
+                m._enqueue(Record(Thread, m.state.warp.first), queue, callee, mail, mine.nbytes)
 
         mine, lane = _Mailboxes(self, self.state.warp.operands.address, kinds), self.thread.lane
         for i, operand in enumerate(operands):

@@ -5,10 +5,9 @@ import functools
 from typing import Any
 
 from ...ir.llvm import Code, Module, Operand, Record, Val
-from ...isa.instruction import WARP
 from .. import toolchain
 from .runtime import ANY_TAG, FOREVER, Routine, ThreadState, complete, fault, routine
-from .state import THREAD_QUEUE_BYTES, Block, Deferred, Group, Launch, Thread
+from .state import THREAD_QUEUE_BYTES, Block, Deferred, Group, Launch, Thread, Warp
 
 DEADLOCK = "deadlock: no thread can advance"
 _PATIENCE = 1 << 24  # fruitless polls after which a group counts as stuck; about a fifth of a second
@@ -43,7 +42,11 @@ def _admit(code: Code, launch: Record, group: Record, number: Val) -> None:
         code.fill(block.shared, 0xFF, launch.shared_bytes)  # NaN in every float format
         with code.loop(launch.block_threads) as linear:
             slot = rank * launch.block_threads + linear
-            thread, warp, lane = _thread(group, slot), block.warps[linear // WARP], linear % WARP
+            thread, warp, lane = (
+                _thread(group, slot),
+                block.warps[linear // launch.warp_size],
+                linear % launch.warp_size,
+            )
             code.fill(thread.address, 0, ctypes.sizeof(Thread))
             for axis, index in enumerate(_unflatten(linear, shape)):
                 thread.index[axis] = index
@@ -68,6 +71,30 @@ def _is_blocked(code: Code, thread: Record) -> Val:
     with code.when(thread.watch.ne(0)):
         blocked.set(thread.watch.load("i8").to("i64").eq(thread.seen))
     return blocked.get()
+
+
+@routine("ptr i64", "i1")
+def reconverge(code: Code, address: Val, count: Val) -> None:
+    """In each warp, let the lanes that wait at the earliest position go on together. Returns whether any did.
+
+    This runs when no thread can advance, so all lanes that were coming that way have arrived.
+    """
+    group, released = Record(Group, address), code.variable("i1", 0)
+    with code.loop(count) as i:
+        thread = _thread(group, i)
+        warp = Record(Warp, thread.warp)
+        with code.when(thread.lane.eq(0)):
+            warp.position = FOREVER
+        with code.when((thread.position > 0) & (thread.position < warp.position)):
+            warp.position, warp.offer = thread.position, thread.offer
+    with code.loop(count) as i:
+        thread = _thread(group, i)
+        warp = Record(Warp, thread.warp)
+        with code.when(thread.position.eq(warp.position)):
+            thread.position, thread.watch, thread.offer = 0, 0, warp.offer
+            released.set(1)
+    group.reconverging = released.get()
+    code.ret(released.get())
 
 
 def _run_group(code: Code, launch: Record, group: Record) -> None:
@@ -97,6 +124,8 @@ def _run_group(code: Code, launch: Record, group: Record) -> None:
                 spinners.set(spinners.get() + thread.spinning)
         with code.when(advanced.get()):
             set_polls(0)
+            code.jump(next_round)
+        with code.when(group.reconverging.ne(0)), code.when(reconverge(code, group.address, count)):
             code.jump(next_round)
         # Only now does a transfer land, and only one that some thread waits for: as late as the hardware may.
         culprit = code.variable("ptr", 0)

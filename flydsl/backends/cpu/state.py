@@ -3,11 +3,11 @@
 from ctypes import Structure, c_byte, c_int64, c_void_p
 
 from ...ir.target import MAX_BLOCK_THREADS, MAX_CLUSTER_BLOCKS
-from ...isa.instruction import WARP, Queue
+from ...isa.instruction import WARP, WAVE, Queue
 from ..host import MAX_DETAILS
 
 SLOT = 8  # the bytes that one value takes in a mailbox or a deferred call
-MAIL_OPERANDS, MAIL_RESULTS = 12, 4
+MAIL_OPERANDS, MAIL_RESULTS = 18, 16  # slots and words for each lane, as the largest MFMA needs
 THREAD_QUEUE_BYTES, TRANSFER_QUEUE_BYTES = 1 << 15, 1 << 17  # a full queue is completed early, which is always legal
 POLLS_KEPT = 8  # a loop that reads up to this many atomics is seen to spin
 RANK_SHIFT = 24  # a shared address from mapa has the block's rank, plus one, above this bit
@@ -41,9 +41,10 @@ class Warp(Structure):
     _fields_ = (
         ("meeting", Rendezvous),
         *_integers("live"),  # a bit per lane
+        *_integers("position", "offer"),  # of the lanes that are furthest behind, while they reconverge
         *_pointers("first"),  # its first thread
-        ("operands", c_byte * (MAIL_OPERANDS * WARP * SLOT)),
-        ("results", c_byte * (MAIL_RESULTS * WARP * 4)),
+        ("operands", c_byte * (MAIL_OPERANDS * WAVE * SLOT)),
+        ("results", c_byte * (MAIL_RESULTS * WAVE * 4)),
     )
 
 
@@ -59,11 +60,14 @@ class Block(Structure):
 
 
 class Thread(Structure):
-    """While ``watch`` is set, the thread waits for the byte there to differ from ``seen``."""
+    """While ``watch`` is set, the thread waits for the byte there to differ from ``seen``.
+
+    While ``position`` is set, it waits at that place in the kernel for other lanes, with ``offer`` for them.
+    """
 
     _fields_ = (
         ("index", c_int64 * 3),
-        *_integers("linear", "lane", "done", "seen", "spinning", "polls"),
+        *_integers("linear", "lane", "done", "seen", "spinning", "polls", "position", "offer"),
         *((name, c_int64 * POLLS_KEPT) for name in ("polled_addresses", "polled_values")),
         *_pointers("warp", "block", "group", "launch", "coroutine", "watch", "waits_for", "site"),
         ("backlog", Backlog),
@@ -77,6 +81,7 @@ class Group(Structure):
     _fields_ = (
         ("escape", c_int64 * 64),  # a jmp_buf
         *_pointers("threads", "shared", "queues", "frames", "culprit", "message"),
+        *_integers("reconverging"),  # whether any thread has a position
         ("details", c_int64 * MAX_DETAILS),
         ("cluster", Rendezvous),
         ("grid", Rendezvous),  # unlike the others, it also waits for threads that have exited
@@ -94,6 +99,6 @@ class Launch(Structure):
     _fields_ = (
         *((name, c_int64 * 3) for name in ("grid", "block", "cluster")),
         *_integers("block_threads", "cluster_blocks", "groups", "shared_bytes", "shared_stride", "span_count"),
-        *_integers("next_group", "busy_workers", "stopped", "cooperative"),
+        *_integers("next_group", "busy_workers", "stopped", "cooperative", "warp_size"),
         *_pointers("kernel", "parameters", "spans"),
     )

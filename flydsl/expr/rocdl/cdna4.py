@@ -1,0 +1,73 @@
+"""What gfx950 adds."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...isa import mfma
+from ...isa.instruction import WAVE
+from ...layout import Layout
+from ..mma_atom import MmaOp
+from ..numeric import Float32, Int32, NumericMeta, as_numeric
+from ..nvvm.operands import static_count
+from ..tensor import Tensor
+from ..vector import Vector
+from .mfma import FORMATS, accumulator_layout, as_words, multiply, operand_layout
+
+__all__ = ["MFMAScale", "MFMA_Scale"]
+
+_SCALED = [dtype for dtype, name in FORMATS.items() if mfma.FORMATS[name].scaled_code is not None]
+_ONES = 0x7F7F7F7F
+
+
+class MFMA_Scale(MmaOp):
+    """The 16 x 16 x 128 or 32 x 32 x 64 MFMA on any two of the fp8, fp6 and fp4 types, with a scale for 32 values of K.
+
+    The states ``scale_a`` and ``scale_b`` are 32-bit words, of which ``opsel_a`` and ``opsel_b`` pick a byte ``e``.
+    That of lane ``l`` multiplies block ``l // m`` of row ``l % m`` by ``2 ** (e - 127)``. A scale that is not set is 1.
+    """
+
+    threads, fields = WAVE, ("scale_a", "scale_b")
+
+    def __init__(
+        self,
+        m: int,
+        n: int,
+        k: int,
+        elem_ty_a: NumericMeta,
+        elem_ty_b: NumericMeta | None = None,
+        elem_ty_acc: NumericMeta | None = None,
+        *,
+        opsel_a: int = 0,
+        opsel_b: int = 0,
+    ) -> None:
+        a, b = elem_ty_a, elem_ty_b or elem_ty_a
+        if (m, n, k) not in ((16, 16, 128), (32, 32, 64)):
+            raise ValueError(f"the scaled MFMAs are (16, 16, 128) and (32, 32, 64), got {(m, n, k)}")
+        if a not in _SCALED or b not in _SCALED or elem_ty_acc not in (None, Float32):
+            names = ", ".join(dtype.__name__ for dtype in _SCALED)
+            raise TypeError(f"a scaled MFMA sums {names} in Float32; got {a!r} and {b!r} in {elem_ty_acc or Float32!r}")
+        self.m, self.n, self.k, self.elem_ty_a, self.elem_ty_b = m, n, k, a, b
+        self._opsel = static_count(opsel_a, "opsel_a", range(4)), static_count(opsel_b, "opsel_b", range(4))
+        self._shape, self._dtypes = (m, n, k), (a, b, Float32)
+        halves = Layout(((m, WAVE // m), (16, 2)), ((1, 16 * m), (m, k // 2 * m)))  # a lane of fp8 has two runs along K
+        first, second = (halves if dtype.width == 8 else operand_layout(m, k) for dtype in (a, b))
+        self._layouts = first, second, accumulator_layout(m)
+
+    def call(self, d: Tensor, a: Tensor, b: Tensor, c: Tensor, first: bool, **state: Any) -> None:
+        scales = [_scale(name, state.get(name, _ONES)) for name in self.fields] if state else []
+        formats = FORMATS[self.elem_ty_a], FORMATS[self.elem_ty_b]
+        instruction = mfma.ScaledMfma(self.m, self.k, *formats, self._opsel, bool(scales))
+        d.store(multiply(instruction, a.load(), b.load(), c.load(), *scales))
+
+
+def _scale(name: str, word: Any) -> Any:
+    word = as_numeric(word)
+    if isinstance(word, Vector) and len(word) * word.dtype.width == 32:
+        return as_words(word)[0]._ir()
+    if isinstance(word, Vector) or not word.dtype.is_integer:
+        raise TypeError(f"{name} is an integer or a vector of 32 bits, got {word!r}")
+    return Int32(word)._ir()
+
+
+MFMAScale = MFMA_Scale

@@ -1,0 +1,172 @@
+"""Range-checked accesses through a buffer descriptor, and loads from one straight into LDS.
+
+Each takes four operands that name a place: the base, the limit in bytes, and two unsigned 32-bit byte offsets, the
+lane's own and the wave's. What lies past the limit reads as zero and is not written, judged dword by dword.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..errors import CompileError
+from ..ir.llvm import Code, Val, bits_of, mangle
+from ..ir.target import GPUTarget
+from .instruction import Amdgpu, Instruction, Machine, Ptx, Queue, register
+
+_DESCRIPTOR_FLAGS = 0x27000  # 32-bit data, no stride, no swizzle
+
+
+def _descriptor(code: Amdgpu, base: Val, limit: Val) -> Val:
+    stride, flags = code.const("i16", 0), code.const("i32", _DESCRIPTOR_FLAGS)
+    return code.amdgcn("ptr addrspace(8)", "make.buffer.rsrc.p8.p1", base, stride, limit.to("i64"), flags)
+
+
+def _pinned(m: Machine, size: int, limit: Val, own: Val, shared: Val) -> None:
+    """Refuse an access whose outcome depends on how one reads the ISA guide."""
+    limit, own, shared = (value.to("i64") for value in (limit, own, shared))
+    message = (
+        "soffset takes a buffer access to byte {}, past the limit of {}; only the lane's own offset is sure to be "
+        "range-checked"
+    )
+    m.require(shared.eq(0) | (own >= limit) | (own + shared + size <= limit), message, own + shared + size, limit)
+    left = limit - own
+    message = "the buffer's limit of {} bytes splits a dword of this access at byte {}; use narrower accesses"
+    m.require((left <= 0) | (left >= size) | (left % 4).eq(0), message, limit, own)
+
+
+@dataclass(frozen=True)
+class _Access(Instruction):
+    size: int  # in bytes: 1, 2, 4, 8, 12 or 16
+    unit: int  # what the address is known to be a multiple of: 1, 2 or 4
+    cache: int
+
+    @property
+    def _type(self) -> str:
+        return f"<{self.size // 4} x i32>" if self.size > 4 else f"i{8 * self.size}"
+
+    def _valid(self, base: Val, limit: Val, own: Val, shared: Val) -> tuple[Val, Val]:
+        """The address, and how many bytes from it on are in range."""
+        offset, code = own.to("i64") + shared.to("i64"), base.code
+        left = code.intrinsic("smax", limit.to("i64") - offset, code.const("i64", 0))
+        return base + offset, (left >= self.size).select(code.const("i64", self.size), left & -4)
+
+    def _checked(self, m: Machine, *place: Val) -> tuple[Val, Val]:
+        """:meth:`_valid` on the CPU, with a host address."""
+        _pinned(m, self.size, *place[1:])
+        address, valid = self._valid(*place)
+        with m.when(valid > 0):
+            m.memory(address, valid, self.unit)
+        return address.to("i64").to("ptr"), valid
+
+    def _in_software(self, code: Code, place: tuple[Val, ...], move: Callable[[Val, str, Val, int], None]) -> None:
+        """``move(address, type, bit, alignment)`` the whole, where it is aligned and in range, or else unit by unit."""
+        address, valid = self._valid(*place)
+        align, end = self.size & -self.size, code.label()
+        with code.when(valid.eq(self.size) & ((address.to("i64") & align - 1).eq(0) | (align <= self.unit))):
+            move(address, self._type, code.const("i64", 0), align)
+            code.jump(end)
+        if self.size > self.unit:
+            with code.loop(valid // self.unit) as i:
+                move(address + i * self.unit, f"i{8 * self.unit}", i * (8 * self.unit), self.unit)
+        code.place(end)
+
+
+@register
+@dataclass(frozen=True)
+class BufferLoad(_Access):
+    name = "buffer_load"
+    scalar: bool  # by the scalar unit, for the whole wave
+
+    def results(self) -> list[str]:
+        return [f"vector<{self.size // 4}xi32>" if self.size > 4 else self._type]
+
+    def amdgpu(self, code: Amdgpu, base: Val, limit: Val, own: Val, shared: Val) -> Val:
+        suffix = mangle(self._type)
+        if not self.scalar:
+            descriptor = _descriptor(code, base, limit)
+            return code.amdgcn(self._type, f"raw.ptr.buffer.load.{suffix}", descriptor, own, shared, self.cache)
+        address = base.to("i64").bitcast("<2 x i32>")
+        words = code.vector([address[0], address[1] & 0xFFFF, limit, code.const("i32", _DESCRIPTOR_FLAGS)])
+        return code.amdgcn(self._type, f"s.buffer.load.{suffix}", words, own + shared, 0)
+
+    def ptx(self, code: Ptx, *place: Val) -> Val:
+        whole = f"i{8 * self.size}"
+        bits = code.variable(whole, 0)
+
+        def move(address: Val, type: str, bit: Val, align: int) -> None:
+            piece = address.load(type, align).bitcast(f"i{bits_of(type)}")
+            bits.set(bits.get() | piece.to(whole) << bit.to(whole))
+
+        self._in_software(code, place, move)
+        return bits.get().bitcast(self._type)
+
+    def model(self, m: Machine, *place: Val) -> Val:
+        return m.compute(self._read, self._type, *place)
+
+    def _read(self, m: Machine, *place: Val) -> Val:
+        data = m.alloca(self._type)
+        m.fill(data, 0, self.size)
+        m.move(data, *self._checked(m, *place))
+        if not self.scalar:
+            m.commit(Queue.VMEM)  # it counts towards vmcnt
+        return data.load(self._type)
+
+
+@register
+@dataclass(frozen=True)
+class BufferStore(_Access):
+    """Operands: the data, then the place."""
+
+    name = "buffer_store"
+
+    def amdgpu(self, code: Amdgpu, data: Val, base: Val, limit: Val, own: Val, shared: Val) -> None:
+        descriptor = _descriptor(code, base, limit)
+        code.amdgcn("void", f"raw.ptr.buffer.store.{mangle(data.type)}", data, descriptor, own, shared, self.cache)
+
+    def ptx(self, code: Ptx, data: Val, *place: Val) -> None:
+        bits = data.bitcast(f"i{8 * self.size}")
+
+        def move(address: Val, type: str, bit: Val, align: int) -> None:
+            address.store((bits >> bit.to(bits.type)).to(f"i{bits_of(type)}").bitcast(type), align)
+
+        self._in_software(code, place, move)
+
+    def model(self, m: Machine, *operands: Val) -> None:
+        m.compute(self._write, "void", *operands)
+
+    def _write(self, m: Machine, data: Val, *place: Val) -> None:
+        held = m.alloca(self._type)
+        held.store(data)
+        address, valid = self._checked(m, *place)
+        m.move(address, held, valid)
+
+
+@register
+@dataclass(frozen=True)
+class BufferLoadToLds(_Access):
+    """Operands: an LDS address, of which the first active lane's counts, then the place.
+
+    Lane ``l`` writes at ``l`` times 4 bytes from that address, or times 16 for the two wider sizes.
+    """
+
+    name = "buffer_load_lds"
+
+    def check(self, target: GPUTarget) -> None:
+        if self.size > 4 and target.arch != "gfx950":
+            raise CompileError(f"a load of {self.size} bytes into LDS needs gfx950, but the target is {target.arch}")
+
+    def amdgpu(self, code: Amdgpu, lds: Val, base: Val, limit: Val, own: Val, shared: Val) -> None:
+        descriptor = _descriptor(code, base, limit)
+        code.amdgcn("void", "raw.ptr.buffer.load.lds", descriptor, lds, self.size, own, shared, 0, self.cache)
+
+    def model(self, m: Machine, lds: Val, *place: Val) -> None:
+        m.compute(self._issue, "void", m.first_active(lds.to("i64")).to(lds.type), *place)
+
+    def _issue(self, m: Machine, lds: Val, *place: Val) -> None:
+        target = m.shared(lds + m.index("lane") * (4 if self.size == 4 else 16), self.size, 4)
+        m.fill(target, 0xFF, self.size)  # undefined until the wait
+        m.defer(Queue.VMEM, self._complete, target, *self._checked(m, *place))
+        m.commit(Queue.VMEM)
+
+    def _complete(self, m: Machine, target: Val, source: Val, valid: Val) -> None:
+        m.fill(target, 0, self.size)
+        m.move(target, source, valid)

@@ -1,0 +1,60 @@
+"""The choice of a config, and what ptxas makes of the configs that are chosen."""
+
+import shutil
+import subprocess
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import flydsl.compiler as flyc
+from prebuilt_kernels import launch_gemm, preshuffle
+from prebuilt_kernels.gemm._config import Problem, make_plan, tiles
+from prebuilt_kernels.gemm._heuristic import choose_config
+from tests.prebuilt_kernels.gemm_support import operands
+
+H100 = 132
+
+
+def problem(m, n=8192, k=8192, may_fold=True):
+    return Problem(1, m, n, k, "fp4", 1, may_fold, 2)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(
+    st.integers(1, 4), st.integers(1, 20000), st.integers(1, 40000), st.integers(1, 20000),
+    st.sampled_from([("fp4", 1, True), ("fp4", 1, False), ("fp4", 2, False), ("fp8", 1, False), ("fp8", 2, False)]),
+    st.sampled_from([0, 2, 4]), st.sampled_from([4, 78, 114, H100]),
+)  # fmt: skip
+def test_every_problem_gets_a_config_that_fits(batch, m, n, blocks, formats, staged_bytes, multiprocessors):
+    task = Problem(batch, m, n, 32 * blocks, *formats, staged_bytes)
+    config = choose_config(task, multiprocessors)
+    plan = make_plan(config, task)
+    assert plan.ring_bytes + plan.epilogue_bytes + 16 * plan.stages + 1024 <= 227 * 1024
+    assert config.split_k == 1 or tiles(task, config.tile_m, config.tile_n) * config.split_k <= 2 * multiprocessors
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 8192, 8192), (24, 4096, 14336), (100, 5760, 2880), (777, 14336, 4096)])
+def test_most_of_the_card_gets_work(m, n, k):
+    config = choose_config(problem(m, n, k), H100)
+    assert tiles(problem(m, n, k), config.tile_m, config.tile_n) * config.split_k >= H100 * 2 / 3
+
+
+def test_all_batch_sizes_share_a_few_configs():
+    assert len({choose_config(problem(m), H100) for m in range(1, 8193, 8)}) <= 12
+
+
+@pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")
+@pytest.mark.parametrize(("m", "dtype"), [(1, "fp8"), (64, "bf16"), (128, "fp6"), (512, "fp4"), (8192, "fp4")])
+def test_ptxas_neither_spills_nor_serialises_wgmma(m, dtype, dumped, tmp_path):
+    config = choose_config(problem(m, may_fold=dtype in ("fp4", "fp6")), H100)
+    a, b = operands(8, 64, 64, dtype, device="cpu")
+    b = preshuffle(b)
+    with flyc.compile_only("sm_90a"):
+        launch_gemm(a, b, out_dtype=torch.bfloat16, config=config)
+    (tmp_path / "gemm.ptx").write_text(dumped("hopper_kernel"))
+    command = ["ptxas", "--verbose", "--gpu-name=sm_90a", "gemm.ptx"]
+    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+    assert "Potential Performance Loss" not in report
+    assert report.count(" 0 bytes spill stores") == report.count("Compiling entry function") > 0

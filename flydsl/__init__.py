@@ -3,7 +3,8 @@
 The language is :mod:`flydsl.expr` and the decorators are in :mod:`flydsl.compiler`.
 """
 
+from .autotune import Config, autotune
 from .errors import CompileError, KernelError, LaunchError, LayoutError
 
 __version__ = "0.1.0"
-__all__ = ["CompileError", "KernelError", "LaunchError", "LayoutError", "__version__"]
+__all__ = ["CompileError", "Config", "KernelError", "LaunchError", "LayoutError", "__version__", "autotune"]

@@ -80,6 +80,14 @@ def cache_folder() -> Path | None:
     return _folder("FLYDSL_RUNTIME_CACHE_DIR", "~/.flydsl/cache") if flag("FLYDSL_RUNTIME_ENABLE_CACHE", True) else None
 
 
+def tuning_folder() -> Path:
+    return _folder("FLYDSL_AUTOTUNE_CACHE_DIR", "~/.flydsl/autotune")
+
+
+def artifact_folder() -> Path | None:
+    return _folder("FLYDSL_AUTOTUNE_CONFIG_DIR", "") if os.environ.get("FLYDSL_AUTOTUNE_CONFIG_DIR") else None
+
+
 def _folder(name: str, default: str) -> Path:
     return Path(os.path.expanduser(os.environ.get(name) or default))
 

@@ -1,0 +1,296 @@
+"""A tuned function: which config a call gets, and running it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import statistics
+import types
+from collections.abc import Sequence
+from typing import Any
+
+from .. import environment
+from ..compiler.compiled import compile_only
+from ..compiler.diagnostics import for_user
+from ..compiler.jit import JitFunction
+from ..compiler.pipeline import checked_hints
+from ..ir import builder
+from . import store
+from .call import Call, Parameters
+from .config import Config, Hook
+from .decorator import Options, checked_configs
+from .devices import Memory
+from .identity import artifact_identity, encode, source_digest, winner_identity
+from .search import ONE_AT_A_TIME, search
+from .state import State
+from .store import Json, canonical, warn
+
+_MAX_KEYS = 4096  # beyond which a winner is read from disk again
+_UNKNOWN = Config()
+
+
+class Autotuner:
+    """The result of ``@autotune``. The jit function is ``fn``, for calling with a config of one's own."""
+
+    __name__: str
+
+    def __init__(self, function: JitFunction, options: Options) -> None:
+        if not isinstance(function, JitFunction):
+            raise TypeError(f"@autotune goes above @flyc.jit, but was given {function!r}")
+        functools.update_wrapper(self, function, updated=())
+        self.fn, self._options, self._parameters = function, options, Parameters(function)
+        for option in ("key", "reset_to_zero", "restore_value", "outputs"):
+            if unknown := [name for name in getattr(options, option) or () if name not in self._parameters]:
+                raise ValueError(f"{option} names {unknown[0]!r}, which is no parameter of {self.__name__}")
+        self._chosen: dict[Any, Config | None] = {}  # None stands for the default
+        self._warm: dict[Any, tuple[JitFunction, dict[str, Any]]] = {}
+        self._hinted: dict[str, JitFunction] = {}
+        self._tuned: frozenset[str] = frozenset()  # the parameters that any config has set
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<Autotuner of {self.fn!r}>"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        if builder.tracing():
+            raise RuntimeError(
+                f"{self.__name__} cannot be tuned inside a trace: call {self.__name__}.fn with a config's arguments, "
+                "or tune the outer function"
+            )
+        try:
+            is_usual = not (environment.compile_only() or environment.flag("FLYDSL_AUTOTUNE"))
+            glance = is_usual and self._parameters.glance(args, kwargs, self._tuned.union(self._options.key))
+            glance = glance and (glance, environment.arch(), repr(self.fn.compile_hints))
+            if warm := self._warm.get(glance):
+                warm[0](*args, **warm[1], **kwargs)
+            else:
+                self._call(Call(self._parameters, args, kwargs), glance)
+        except Exception as error:
+            for_user(error)
+            raise
+
+    def _call(self, call: Call, glance: Any) -> None:
+        """The general path. Where a launch is all that such calls need, it leaves one under ``glance``."""
+        if environment.compile_only():
+            self._compile_all(call)
+        elif (config := self._choose(call)) is None:
+            self._run_untuned(call)
+        else:
+            self._run(call, config)
+            if not glance or config.pre_hook or self._options.reset_to_zero:
+                return
+            if config is self._options.default or config is self._chosen.get(self._quick_key(call)):
+                if len(self._warm) >= _MAX_KEYS:
+                    self._warm.clear()
+                self._warm[glance] = self._function_for(config), _injected(call, config)
+
+    # Choosing
+
+    def _choose(self, call: Call) -> Config | None:
+        """``None`` if that takes a search, and a graph is being captured."""
+        is_forced = environment.flag("FLYDSL_AUTOTUNE") and not call.is_capturing()
+        if not is_forced and (known := self._chosen.get(self._quick_key(call), _UNKNOWN)) is not _UNKNOWN:
+            return known or self._default(call)
+        with ONE_AT_A_TIME:
+            configs = self._candidates(call)
+            if not is_forced and (key := self._quick_key(call)) in self._chosen:  # by another thread, meanwhile
+                return self._chosen[key] or self._default(call)
+            config = None if is_forced else self._saved(call, configs) or self._artifact(call, configs)
+            if is_forced or (config is None and self._options.default is None):
+                if call.is_capturing():
+                    return None
+                config = self._search(call, configs)
+                self._warm.clear()
+                if is_forced:
+                    store.save_artifact(self._artifact_identity(call), _encoded(call, config))
+            self._chosen[self._quick_key(call)] = config
+            if len(self._chosen) > _MAX_KEYS:
+                del self._chosen[next(iter(self._chosen))]
+        return config or self._default(call)
+
+    def _key_names(self, call: Call) -> list[str]:
+        """A tuned parameter that the caller sets is part of the problem."""
+        return [*self._options.key, *sorted(self._tuned.intersection(call.given))]
+
+    def _quick_key(self, call: Call) -> Any:
+        return call.quick_key(self._key_names(call)), environment.arch(), repr(self.fn.compile_hints)
+
+    def _winner_identity(self, call: Call) -> Json:
+        key = call.key(self._key_names(call), self.fn.compile_hints)
+        return winner_identity(self.__name__, key, call.ordinal, self._source_digest)
+
+    @functools.cached_property
+    def _source_digest(self) -> str:
+        return source_digest(self.fn._source.function)
+
+    def _artifact_identity(self, call: Call) -> Json:
+        key = call.key(self._key_names(call), self.fn.compile_hints)
+        return artifact_identity(self._options.artifact_name, key, call.ordinal)
+
+    def _default(self, call: Call) -> Config | None:
+        default = self._options.default
+        if not callable(default):
+            return default
+        if not isinstance(config := default(*call.args, **call.kwargs), Config):
+            raise TypeError(f"default must return a Config, got {config!r}")
+        return config
+
+    def _candidates(self, call: Call) -> list[Config]:
+        configs, prune = self._options.configs, self._options.prune_configs_by
+        if callable(configs):
+            configs = checked_configs(configs(*call.args, **call.kwargs), "the result of configs")
+        self._tuned = self._tuned.union(*(each.all_kwargs() for each in configs))
+        if unknown := sorted({name for each in configs for name in each.all_kwargs() if name not in self._parameters}):
+            raise TypeError(f"a config sets {unknown[0]!r}, which is no parameter of {self.__name__}")
+        if prune:
+            configs = checked_configs(prune(list(configs), dict(call.named)), "the result of prune_configs_by")
+        distinct: dict[Any, Config] = {}
+        for each in configs:
+            distinct.setdefault((canonical(_encoded(call, each)), id(each.pre_hook)), each)
+        return list(distinct.values())
+
+    def _saved(self, call: Call, configs: Sequence[Config]) -> Config | None:
+        return _among(configs, call, store.load_winner(self._winner_identity(call)))
+
+    def _artifact(self, call: Call, configs: Sequence[Config]) -> Config | None:
+        """Unlike a saved winner, it need not be one of ``configs``."""
+        identity = self._artifact_identity(call)
+        if (saved := store.load_artifact(identity)) is None:
+            return None
+        try:
+            config = _among(configs, call, saved) or Config.from_dict({k: _decoded(v) for k, v in saved.items()})
+            checked_hints(config.compiler_opts())
+            if overridden := sorted(call.given.keys() & saved.keys()):
+                raise ValueError(f"it would override the argument {overridden[0]!r}")
+            self.fn._bind(call.args, _keywords(call, config))
+        except (TypeError, ValueError) as error:
+            warn(f"ignoring the tuning artifact {store.artifact_path(identity)}: {error}")
+            return None
+        return config
+
+    # Searching
+
+    def _search(self, call: Call, configs: Sequence[Config]) -> Config:
+        options, identity = self._options, self._winner_identity(call)
+        self.fn._bind(call.args, _keywords(call, configs[0]))  # the caller's mistake is not every config's
+        if call.opaque:
+            warn(f"tuning {self.__name__} can neither restore nor check the memory behind {', '.join(call.opaque)}")
+        outputs = None if options.outputs is None else call.paths(options.outputs, "outputs")
+        updated = call.paths(options.restore_value, "restore_value")
+        state = State(call.memories(), call.zeroed(options.reset_to_zero), updated, outputs)
+
+        run, time = functools.partial(self._rehearse, call), functools.partial(self._time, call, state)
+        trials = search(self.__name__, configs, run, time, state, self._default(call))
+        winner = min(trials, key=lambda trial: trial.ms).candidate
+        records = [
+            {"config": _encoded(call, each.candidate)}
+            | ({"skipped": each.skipped} if each.skipped else {"ms": each.ms})
+            for each in trials
+        ]
+        store.save_winner(identity, _encoded(call, winner), records)
+        return winner
+
+    def _rehearse(self, call: Call, config: Config) -> None:
+        _call_hooks(call, config, config.pre_hook, self._options.pre_hook)
+        self._launch(call, config)
+        _call_hooks(call, config, self._options.post_hook)
+
+    def _time(self, call: Call, state: State, config: Config) -> float:
+        options = self._options
+
+        def whole() -> None:
+            state.rewind()
+            self._rehearse(call, config)
+
+        def prepare() -> None:
+            state.rewind()
+            _call_hooks(call, config, config.pre_hook, options.pre_hook)
+
+        if options.do_bench:
+            return options.do_bench(whole, warmup=options.warmup, rep=options.rep)
+        launch = functools.partial(self._launch, call, config)
+        finish = functools.partial(_call_hooks, call, config, options.post_hook)
+        return statistics.median(
+            call.device.time(launch, options.warmup + options.rep, prepare, finish)[options.warmup :]
+        )
+
+    # Running
+
+    def _function_for(self, config: Config) -> JitFunction:
+        """Hints go on a twin of the function, which other threads may be calling."""
+        if not config.compiler_opts():
+            return self.fn
+        hints = self.fn.compile_hints | config.compiler_opts()
+        if (name := repr(hints)) not in self._hinted:
+            twin = JitFunction(self.fn._source.function)
+            twin.compile_hints = hints
+            self._hinted[name] = twin
+        return self._hinted[name]
+
+    def _launch(self, call: Call, config: Config) -> None:
+        self._function_for(config)(*call.args, **_keywords(call, config))
+
+    def _run(self, call: Call, config: Config) -> None:
+        for path in call.zeroed(self._options.reset_to_zero):
+            Memory(call.arrays[path], call.device).zero()
+        _call_hooks(call, config, config.pre_hook)
+        self._launch(call, config)
+
+    def _run_untuned(self, call: Call) -> None:
+        config = self._that_compile(call, self._candidates(call), enough=1)[0]
+        warn(
+            f"{self.__name__} cannot be tuned during a graph capture, so the graph holds {config!r}, untimed and "
+            "unchecked; call it once before the capture"
+        )
+        self._run(call, config)
+
+    def _compile_all(self, call: Call) -> None:
+        """Which config will win on the real device is not known yet."""
+        configs = [*filter(None, [self._default(call)]), *self._candidates(call)]
+        self._that_compile(call, configs, enough=len(configs))
+
+    def _that_compile(self, call: Call, configs: Sequence[Config], enough: int) -> list[Config]:
+        found, failures = [], []
+        for config in configs:
+            try:
+                with contextlib.nullcontext() if environment.compile_only() else compile_only():
+                    self._launch(call, config)
+                found.append(config)
+            except Exception as error:
+                failures.append(f"\n  {config!r}: {type(error).__name__}: {error}")
+            if len(found) == enough:
+                break
+        if not found:
+            raise RuntimeError(f"every config of {self.__name__} failed:{''.join(failures)}")
+        return found
+
+
+def _injected(call: Call, config: Config) -> dict[str, Any]:
+    """No config overrides what the caller passed."""
+    return {name: value for name, value in config.all_kwargs().items() if name not in call.given}
+
+
+def _keywords(call: Call, config: Config) -> dict[str, Any]:
+    return _injected(call, config) | call.kwargs
+
+
+def _call_hooks(call: Call, config: Config, *hooks: Hook | None) -> None:
+    for hook in filter(None, hooks):
+        hook(call.named | _keywords(call, config))
+
+
+def _encoded(call: Call, config: Config) -> Json:
+    return {name: encode(value) for name, value in config.to_dict().items() if name not in call.given}
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, dict):
+        raise ValueError(f"{value} stands for a Python object that none of the configs holds")
+    return tuple(map(_decoded, value)) if isinstance(value, list) else value
+
+
+def _among(configs: Sequence[Config], call: Call, saved: Json | None) -> Config | None:
+    """The config that was saved so. It has what JSON cannot hold: types, tuples and its hook."""
+    return next((each for each in configs if canonical(_encoded(call, each)) == canonical(saved)), None)

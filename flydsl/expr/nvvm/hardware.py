@@ -1,4 +1,4 @@
-"""Single instructions: barriers, clusters, registers, dependent launch and byte permutes."""
+"""Single instructions: barriers, clusters, registers, dependent launch, byte permutes and conversions."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from ...errors import CompileError
 from ...ir import builder
 from ...isa import bits, cluster, sync, warp
 from ..enum import AddressSpace
-from ..numeric import Boolean, Int32
+from ..numeric import Boolean, Float8E4M3FN, Float16, Int32
 from ..pointer import Pointer
 from ..vector import Vector, value_type
 from .operands import address_in, static_count
@@ -16,7 +16,7 @@ from .operands import address_in, static_count
 __all__ = [
     "byte_permute", "cluster_barrier", "cluster_load", "cluster_rank", "elect_one", "fence_proxy_async",
     "grid_dependency_wait", "launch_dependents", "named_barrier", "named_barrier_arrive", "setmaxnreg_dec",
-    "setmaxnreg_inc",
+    "setmaxnreg_inc", "widen_e4m3",
 ]  # fmt: skip
 
 
@@ -102,3 +102,11 @@ def byte_permute(low: Any, high: Any, selector: Any) -> Any:
     A nibble of 8 or more spreads that byte's sign bit instead.
     """
     return Int32(*bits.BytePermute()(*(Int32(word)._ir() for word in (low, high, selector))))
+
+
+def widen_e4m3(values: Vector) -> Vector:
+    """``values.to(Float16)`` at one instruction a pair, for a multiple of four ``Float8E4M3FN``. It needs sm_89."""
+    if not isinstance(values, Vector) or values.dtype is not Float8E4M3FN or len(values) % 4:
+        raise TypeError(f"widen_e4m3 takes a vector of Float8E4M3FN whose length is a multiple of 4, got {values!r}")
+    pairs = (pair for word in values.bitcast(Int32) for pair in bits.WidenE4M3()(word._ir()))
+    return Vector.from_elements(map(Int32, pairs)).bitcast(Float16).reshape(values.shape)

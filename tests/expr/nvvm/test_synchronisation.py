@@ -211,6 +211,19 @@ def test_byte_permute(device):
     same(out.view(torch.int8).view(256, 4), torch.where(nibbles < 8, picked, picked >> 7))
 
 
+def test_widen_e4m3(device):
+    needs_sm(device, 89)
+
+    @flyc.kernel
+    def kernel(codes, out):
+        out[fx.thread_idx.x, None] = nvvm.widen_e4m3(codes[fx.thread_idx.x, None].load())
+
+    codes = torch.arange(256, dtype=torch.uint8).view(32, 8).view(torch.float8_e4m3fn)
+    out = torch.ones(32, 8, dtype=torch.float16, device=device)
+    run(kernel, flyc.from_dlpack(codes.to(device)), flyc.from_dlpack(out), block=32)
+    torch.testing.assert_close(out.cpu(), codes.half(), rtol=0, atol=0, equal_nan=True)
+
+
 def test_a_dependent_launch_sees_the_one_before(device):
     needs_sm(device, 90)
 

@@ -1,5 +1,6 @@
 """Ready-made kernels on torch tensors, written in the DSL."""
 
+from .attention import AttentionConfig, decode_attention, merge_attention_states
 from .gemm import GemmConfig, PreshuffledWeight, launch_gemm, preshuffle, warm_up_gemm
 from .mx import MXTensor, quantize_mx
 from .norm import (
@@ -13,14 +14,17 @@ from .norm import (
 )
 
 __all__ = [
+    "AttentionConfig",
     "GemmConfig",
     "MXTensor",
     "PreshuffledWeight",
     "RMSNorm",
     "build_rmsnorm_bwd_module",
     "build_rmsnorm_module",
+    "decode_attention",
     "fused_add_rmsnorm",
     "launch_gemm",
+    "merge_attention_states",
     "preshuffle",
     "quantize_mx",
     "rmsnorm",

@@ -1,0 +1,47 @@
+"""Caches whose unused parts are poisoned, and a comparison with the reference."""
+
+import torch
+
+from prebuilt_kernels.attention import decode_attention
+from prebuilt_kernels.attention._reference import reference_attention
+
+FP8 = torch.float8_e4m3fn
+
+
+def make_case(device, lengths, heads, kv_heads, dim=64, page=None, dtype=torch.bfloat16, cache=None):
+    """The arguments of a call. Unused slots hold NaN, and unused entries of the table point far outside the cache."""
+    torch.manual_seed(0)
+    batch, size = len(lengths), page or max(lengths) + 3
+    width = max(lengths) // size + (2 if page else 1)
+    order = torch.randperm(batch * width).view(batch, width) if page else torch.arange(batch)[:, None]
+    used = torch.arange(width * size) < torch.tensor(lengths)[:, None]
+    k, v = torch.full((2, batch * width, size, kv_heads, dim), torch.nan)
+    for x in (k, v):
+        tokens = torch.randn(batch, width * size, kv_heads, dim).masked_fill(~used[..., None, None], torch.nan)
+        x[order.flatten()] = tokens.view_as(x)
+    case = {
+        "q": (2 * torch.randn(batch, heads, dim)).to(dtype),
+        "k": k.to(cache or dtype),
+        "v": v.to(cache or dtype),
+        "seq_lens": torch.tensor(lengths, dtype=torch.int32),
+    }
+    if page:
+        case["block_table"] = order.masked_fill(~used[:, ::size], 2**31 - 1).int()
+    return {name: x.to(device) for name, x in case.items()}
+
+
+def assert_close(out, lse, case):
+    """An output may be off by its own rounding, and by that of the weights: a unit roundoff of the mean of |v|."""
+    expected, expected_lse = reference_attention(**case)
+    magnitude, _ = reference_attention(**case | {"v": case["v"].float().abs()})
+    bound = 0.51 * torch.finfo(out.dtype).eps * (expected.abs() + magnitude.abs()) + 1e-7
+    assert ((out - expected).abs() <= bound).all(), ((out - expected).abs() / bound).max()
+    torch.testing.assert_close(lse.double(), expected_lse, atol=3e-5, rtol=1e-5)
+
+
+def check(case, **options):
+    out = torch.full_like(case["q"], torch.nan)
+    result, lse = decode_attention(**case, **options, out=out, return_lse=True)
+    assert result is out
+    assert_close(out, lse, case)
+    return out, lse

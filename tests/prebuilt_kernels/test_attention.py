@@ -1,0 +1,221 @@
+"""Decode attention against the f64 reference. The CPU has 4 multiprocessors, so even short requests are cut there."""
+
+import math
+
+import pytest
+import torch
+
+import flydsl.compiler as flyc
+from prebuilt_kernels.attention import AttentionConfig, decode_attention, merge_attention_states
+from tests.prebuilt_kernels.attention_support import FP8, assert_close, check, make_case
+
+PORTABLE = AttentionConfig(tensor_cores=False, warps=4, blocks=4)
+paths = pytest.mark.parametrize("config", [None, PORTABLE], ids=["tensor_cores", "portable"])
+schedules = pytest.mark.parametrize("schedule", ["split", "cooperative"])
+
+
+@paths
+@schedules
+def test_ragged_batches(device, config, schedule):
+    """Empty requests; more shares than tokens; the edges of tiles; a skewed batch; more requests than lanes."""
+    for lengths in ([0, 5], [0, 0], [1], [15, 16, 17, 0, 33], [3, 1900, 40], [i * 7 % 23 for i in range(70)]):
+        out, lse = check(make_case(device, lengths, 8, 2, page=16), config=config, schedule=schedule)
+        empty = torch.tensor(lengths, device=device) == 0
+        assert (out[empty] == 0).all() and (lse[empty] == -math.inf).all()
+
+
+def test_shares_of_whole_requests(device):
+    """Just fewer requests than shares, all of one length or nearly."""
+    config = AttentionConfig(warps=1, blocks=8)
+    for lengths in ([500] * 31, [500] * 30 + [470]):
+        check(make_case(device, lengths, 2, 1, page=16), config=config)
+
+
+@paths
+@pytest.mark.parametrize("group", [1, 5, 6, 7, 16, 19])
+def test_groups(device, config, group):
+    check(make_case(device, [150, 9], 3 * group, 3, page=16), config=config)
+
+
+@paths
+@pytest.mark.parametrize("page", [1, 5, 100])
+def test_page_sizes(device, config, page):
+    check(make_case(device, [230, 5], 4, 2, page=page), config=config)
+
+
+@paths
+@pytest.mark.parametrize(
+    ("dim", "dtype", "cache", "group"),
+    [
+        (128, torch.bfloat16, None, 4), (256, torch.float16, None, 9), (64, torch.float16, FP8, 1),
+        (128, torch.bfloat16, FP8, 12), (256, torch.bfloat16, FP8, 2),
+    ],
+)  # fmt: skip
+def test_types_and_sizes(device, config, dim, dtype, cache, group):
+    case = make_case(device, [170, 0, 21], 2 * group, 2, dim, page=16, dtype=dtype, cache=cache)
+    if cache:
+        case |= {"k_scale": 0.7, "v_scale": torch.tensor([3.0, 0.25], device=device)}
+    check(case, config=config)
+
+
+def test_an_fp8_cache_takes_queries_outside_the_range_of_f16(device):
+    case = make_case(device, [90], 4, 2, page=16, cache=FP8)
+    case["q"][0, 1] = 0
+    for factor in (2.0**40, 2.0**-40):
+        check(case | {"q": case["q"] * factor, "k_scale": torch.tensor(1 / factor, device=device), "v_scale": 1.0})
+
+
+@paths
+def test_window_cap_and_sinks(device, config):
+    case = make_case(device, [300, 0, 20, 37], 6, 2, page=16)
+    case["sinks"] = torch.tensor([-math.inf, -30, 0, 2, 6, 20], device=device)
+    for window, softcap, scale in ((1, 50.0, 0.1), (37, 1.5, -0.3), (200, 1e6, 0.2), (2**40, 30.0, 0.5)):
+        check(case | {"window": window, "softcap": softcap, "scale": scale}, config=config)
+
+
+def test_pages_before_the_window_are_not_read(device):
+    case = make_case(device, [200], 4, 2, page=16) | {"window": 40}
+    case["block_table"][0, :10] = -(2**31)
+    check(case)
+
+
+@schedules
+def test_a_request_in_hundreds_of_pieces(device, schedule):
+    """The merge spreads them over all lanes, in more than one round. A cooperative grid has more tasks than warps."""
+    case = make_case(device, [18000], 2, 1, page=16)
+    config = AttentionConfig(warps=8, blocks=9)
+    out, lse = check(case, config=config, schedule=schedule)
+    again = decode_attention(**case, config=config, schedule=schedule, return_lse=True)
+    assert torch.equal(out, again[0]) and torch.equal(lse, again[1])
+
+
+def test_more_heads_than_warps_and_a_deep_ring(device):
+    check(make_case(device, [130, 20], 5, 5, page=16), config=AttentionConfig(warps=1, stages=5))
+
+
+@paths
+def test_contiguous_caches(device, config):
+    case = make_case(device, [100, 0, 31], 4, 2)
+    out, _ = check(case, config=config)
+    head_major = case["k"].transpose(1, 2).contiguous().transpose(1, 2)
+    assert torch.equal(check(case | {"k": head_major}, config=config)[0], out)
+
+    single = {"q": case["q"][0], "k": case["k"][0, :100], "v": case["v"][0, :100]}
+    out, lse = decode_attention(**single, config=config, return_lse=True)
+    assert (out.shape, lse.shape) == ((4, 64), (4,))
+    assert_close(out[None], lse[None], {name: x[None] for name, x in single.items()})
+
+
+def test_strided_and_misaligned_tensors(device):
+    def spread(x):
+        return torch.zeros(*x.shape, 2, dtype=x.dtype, device=device)[..., 1].copy_(x)
+
+    case = make_case(device, [100, 31], 4, 2, page=16)
+    expected, _ = check(case)
+    assert torch.equal(check({name: spread(x) for name, x in case.items()})[0], expected)
+    for first in (8, 3):  # aligned, and not
+        wide = torch.full((2, 5, 80), 7.0, dtype=expected.dtype, device=device)
+        out = decode_attention(**case, out=wide[:, 1:, first : first + 64])
+        assert torch.equal(out, expected)
+        out.fill_(7)
+        assert (wide == 7).all()
+    assert torch.equal(decode_attention(**case, out=case["q"]), expected)
+
+
+def test_pages_beyond_32_bits(device):
+    case = make_case(device, [40], 4, 2, page=16)
+    expected, _ = check(case)
+    k = case["k"]
+    far = k.new_empty(3 * 2**30 + k[0].numel()).as_strided(k.shape, (2**30, *k.stride()[1:])).copy_(k)
+    assert torch.equal(decode_attention(**case | {"k": far}), expected)
+
+
+def test_empty_inputs(device):
+    q, k = (torch.ones(shape, dtype=torch.bfloat16, device=device) for shape in ((2, 4, 64), (2, 0, 2, 64)))
+    assert decode_attention(q[:0], k[:0], k[:0]).shape == (0, 4, 64)
+    for table in (None, torch.zeros(2, 0, dtype=torch.int32, device=device)):
+        assert (decode_attention(q, k, k, block_table=table) == 0).all()
+
+
+@paths
+def test_a_nan_reaches_only_its_own_heads(device, config):
+    case = make_case(device, [200, 50], 4, 2, page=16)
+    case["k"][case["block_table"][0, 7], 3, 1, 5] = math.nan
+    out, lse = decode_attention(**case, config=config, return_lse=True)
+    assert lse.isnan().tolist() == [[False, False, True, True], [False] * 4]
+    assert torch.equal(out.isnan(), lse.isnan()[..., None].expand_as(out))
+
+
+def test_before_hopper(monkeypatch):
+    monkeypatch.setenv("ARCH", "sm_80")
+    check(make_case("cpu", [90, 3], 4, 2, page=16, cache=FP8) | {"k_scale": 0.5, "v_scale": 2.0})
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_merge_states(device, dtype):
+    torch.manual_seed(0)
+    outs = torch.randn(3, 11, 5, 72, device=device).to(dtype).transpose(0, 1)
+    lses = 1000 + 3 * torch.randn(11, 3, 5, device=device)
+    lses[4], lses[:, 1, 2] = -math.inf, -math.inf
+    expected = (lses.double().softmax(0).nan_to_num()[..., None] * outs).sum(0)
+    outs[lses == -math.inf] = math.nan
+    out, lse = merge_attention_states(outs, lses)
+    torch.testing.assert_close(out.double(), expected, rtol=torch.finfo(dtype).eps, atol=2e-6)
+    torch.testing.assert_close(lse, lses.logsumexp(0), rtol=2e-7, atol=0)
+    out, lse = merge_attention_states(outs[:0], lses[:0])
+    assert (out == 0).all() and (lse == -math.inf).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "error"),
+    [
+        ("q", lambda x: x.float(), TypeError), ("q", lambda x: x[..., :32], ValueError),
+        ("q", lambda x: x[:, :3], ValueError), ("k", lambda x: x.half(), TypeError),
+        ("k", lambda x: x.to("meta"), ValueError), ("v", lambda x: x[1:], ValueError),
+        ("seq_lens", lambda x: x.long(), TypeError), ("seq_lens", lambda x: x[:1], ValueError),
+        ("block_table", lambda x: x[:1], ValueError), ("k_scale", 2.0, ValueError), ("scale", math.nan, ValueError),
+        ("window", 0, ValueError), ("window", 1.5, TypeError), ("softcap", 0, ValueError),
+        ("sinks", torch.zeros(3), ValueError), ("schedule", "fast", ValueError), ("config", {}, TypeError),
+        ("config", AttentionConfig(warps=16, stages=16), ValueError), ("out", lambda x: x[:1], ValueError),
+        ("out", lambda x: x[:1].expand_as(x), ValueError),
+    ],
+)  # fmt: skip
+def test_bad_arguments_are_named(name, change, error):
+    case = make_case("cpu", [20, 3], 4, 2, page=16)
+    out = case["out"] = torch.zeros_like(case["q"])
+    with pytest.raises(error, match=rf"^{name}\b"):
+        decode_attention(**case | {name: change(case[name]) if callable(change) else change})
+    assert not out.any()
+
+
+def test_other_mistakes():
+    with pytest.raises(ValueError, match=r"^k_scale must be given"):
+        decode_attention(**make_case("cpu", [3], 4, 2, cache=FP8))
+    with pytest.raises(ValueError, match=r"^lses must have the shape \[2, 3, 4\]"):
+        merge_attention_states(torch.zeros(2, 3, 4, 8), torch.zeros(2, 3, 5))
+    with pytest.raises(ValueError, match=r"^config\.stages"):
+        AttentionConfig(stages=1)
+    case = make_case("cpu", [20, 3], 4, 2, page=16)
+    case["seq_lens"][0] = 49
+    with pytest.raises(RuntimeError, match="seq_lens must be between"):
+        check(case)
+
+
+def test_the_gpu_code_copies_asynchronously_and_uses_tensor_cores(dumped):
+    with flyc.compile_only("sm_90a"):
+        decode_attention(**make_case("cpu", [20], 4, 2, 128, page=16))
+    ptx = dumped("decode_attention_kernel")
+    assert (ptx.count("cp.async.cg"), ptx.count("mma.sync"), ptx.count(".local")) == (16, 32, 0)
+
+
+@pytest.mark.gpu
+@schedules
+def test_a_graph_reads_the_lengths_at_each_replay(schedule):
+    case, graph = make_case("cuda", [20000, 700, 3000], 32, 8, 128, page=16), torch.cuda.CUDAGraph()
+    check(case, schedule=schedule)
+    with torch.cuda.graph(graph):
+        out, lse = decode_attention(**case, schedule=schedule, return_lse=True)
+    for lengths in ([20000, 700, 3000], [0, 699, 5], [9000, 1, 3000]):
+        case["seq_lens"].copy_(torch.tensor(lengths))
+        graph.replay()
+        assert_close(out, lse, case)

@@ -11,7 +11,7 @@ from flydsl.expr import nvvm
 from ..gemm._overlap import launch_overlapped, wait_for_inputs
 from ._config import Config
 from ._forward import block_options
-from ._rows import Held, HeldScale, Part, make_row_sum, store, sum_row
+from ._rows import Held, HeldScale, Part, make_row_sum, sum_row
 
 # A block of the second pass takes 32 columns in 16 groups of rows. Nine loads at once cover an H100's 132 partial sums.
 _COLUMNS, _GROUPS, _LOADS = 32, 16, 9
@@ -74,13 +74,15 @@ def rmsnorm_backward(
             if config.streamed:
                 fetch(row, chunk, 0)
             for vector in fx.range_constexpr(config.vectors):
-                (h, g, gradient), column = read(vector, stage), part.column(chunk, vector)
-                result = fx.fma(h, -mean, g) * scales.read(stage)
-                store(part, dx, row, column, result if dadded is None else result + held[2].read(vector, stage))
-                if config.streamed:
-                    _deposit(part, sums, column, gradient * h, turn > 0)
-                else:
-                    dweight[None, vector].store(fx.fma(gradient, h, dweight[None, vector].load()))
+                column = part.column(chunk, vector)
+                if part.has(row, column):
+                    h, g, gradient = read(vector, stage)
+                    result = fx.fma(h, -mean, g) * scales.read(stage)
+                    part.at(dx, row, column).store(result if dadded is None else result + held[2].read(vector, stage))
+                    if config.streamed:
+                        _deposit(part, sums, column, gradient * h, turn > 0)
+                    else:
+                        dweight[None, vector].store(fx.fma(gradient, h, dweight[None, vector].load()))
         if config.stages:
             fetch(row + config.stages * stride, 0, stage)
 
@@ -92,13 +94,12 @@ def rmsnorm_backward(
 
 @flyc.jit
 def _deposit(part: Part, sums: Any, column: Any, values: Any, again: Any = False) -> None:
-    if column < part.width:
-        if sums.layout.rank == 1:
-            for lane, value in enumerate(values):
-                fx.atomic_add(fx.get_iter(sums) + (column + lane), value, syncscope=fx.SyncScope.Agent)
-        else:
-            target = part.at(sums, part.worker, column)
-            target.store(values + target.load(fx.T.vec(len(values), fx.Float32)) if again else values)
+    if sums.layout.rank == 1:
+        for lane, value in enumerate(values):
+            fx.atomic_add(fx.get_iter(sums) + (column + lane), value, syncscope=fx.SyncScope.Agent)
+    else:
+        target = part.at(sums, part.worker, column)
+        target.store(values + target.load(fx.T.vec(len(values), fx.Float32)) if again else values)
 
 
 @flyc.jit
@@ -108,16 +109,16 @@ def _deposit_block(part: Part, sums: Any, dweight: Any) -> None:
     if config.teams > 1:
         shared = fx.make_smem_tensor((config.lanes, config.block), fx.Float32)
     for vector in fx.range_constexpr(config.vectors):
-        values = dweight[None, vector].load()
+        values, column = dweight[None, vector].load(), part.column(0, vector)
         if config.teams > 1:
             fx.barrier()
             shared[None, fx.thread_idx.x].store(values)
             fx.barrier()
-        if part.team == 0:
+        if part.team == 0 and column < part.width:
             if config.teams > 1:
                 for other in range(1, config.teams):
                     values += shared[None, other * config.threads + fx.thread_idx.x].load()
-            _deposit(part, sums, part.column(0, vector), values)
+            _deposit(part, sums, column, values)
 
 
 def launch_sum(partials: Any, dweight: Any) -> None:

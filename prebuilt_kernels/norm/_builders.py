@@ -81,7 +81,7 @@ def build_rmsnorm_module(
             config = choose_forward(problem, flyc.get_backend().target)
             launch_forward(config, rows, x, None, weight, y, None, rstd, eps, stream=stream)
 
-        _by_alignment(Problem(N, dtype.width // 8, 1), (x, weight, y), launch)
+        _by_alignment(Problem(N, dtype.width // 8, 1, weight_dtype is not dtype), (x, weight, y), launch)
 
     @flyc.jit
     def launch_rmsnorm(Input: Any, Gamma: Any, Output: Any, m_in: fx.Int32, stream: fx.Stream = _CURRENT) -> None:

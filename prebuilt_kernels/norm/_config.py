@@ -45,6 +45,7 @@ class Problem(NamedTuple):
     width: int
     itemsize: int
     inputs: int
+    wide_weight: bool = False  # whether the weight is f32 beside 16-bit rows
     aligned: bool = True  # whether every row starts on a multiple of its vectors' size
 
     @property
@@ -60,20 +61,20 @@ def _power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
-def _spread(problem: Problem, target: Any, most_vectors: int, block: int) -> Config:
-    """The smallest cluster that holds a row, with two vectors a thread if that is enough; else chunks."""
+def _spread(problem: Problem, target: Any, vectors: range, block: int) -> Config:
+    """The smallest cluster that holds a row, with the fewest ``vectors`` a thread that are enough; else chunks."""
     lanes, warp = problem.lanes, target.warp_size
-    count, fewest = problem.width // lanes, 2
+    count = problem.width // lanes
     if lanes * problem.itemsize < VECTOR_BYTES:  # narrow loads, so more of them
-        fewest, most_vectors = 8 // _power_of_two(-(-lanes // 2)), 16 // _power_of_two(-(-lanes // 2))
-    cluster = _power_of_two(-(-count // (most_vectors * _BLOCK)))
+        vectors = range(8 // lanes, 16 // lanes + 1)
+    cluster = _power_of_two(-(-count // (vectors[-1] * _BLOCK)))
     if cluster > (_MAX_CLUSTER if _is_nvidia(target) and target.sm >= 90 else 1):
-        return Config(lanes, max(fewest, min(most_vectors, 4)), _BLOCK, streamed=True)
+        return Config(lanes, min(vectors[-1], 16 // lanes), _BLOCK, streamed=True)
     share = -(-count // cluster)
-    vectors = min(share, max(fewest, -(-share // _BLOCK)))
-    threads = -(-share // vectors)
+    each = min(share, max(vectors[0], -(-share // _BLOCK)))
+    threads = -(-share // each)
     threads = _power_of_two(threads) if threads < warp else -(-threads // warp) * warp
-    return Config(lanes, vectors, threads, 1 if cluster > 1 else max(1, block // threads), cluster)
+    return Config(lanes, each, threads, 1 if cluster > 1 else max(1, block // threads), cluster)
 
 
 def _can_stage(config: Config, problem: Problem, target: Any) -> bool:
@@ -87,9 +88,10 @@ def stage_bytes(config: Config, problem: Problem) -> int:
 @functools.cache
 def choose_forward(problem: Problem, target: Any) -> Config:
     """Blocks are short-lived and hide each other's latency, so at least two must fit on a multiprocessor."""
-    config = _spread(problem, target, (8 if _is_nvidia(target) else 4) // problem.inputs, _SMALL_BLOCK)
+    most = 8 if _is_nvidia(target) and problem.inputs == 1 and not problem.wide_weight else 4
+    config = _spread(problem, target, range(2, most + 1), _SMALL_BLOCK)
     if _can_stage(config, problem, target) and config.vectors * problem.inputs > 2 and config.block > _SMALL_BLOCK:
-        return config._replace(stages=1, resident=2)
+        return config._replace(stages=1, resident=2)  # waiting in shared memory takes no registers
     return config
 
 
@@ -98,7 +100,10 @@ def choose_backward(problem: Problem, target: Any) -> Config:
     """Blocks stay, to keep their sums for ``dweight`` in registers, and hide latency by loading rows ahead."""
     room = target.max_shared_bytes - _OTHER_SHARED_BYTES
     fitting = room // (2 * problem.inputs * _BLOCK * VECTOR_BYTES) if _is_nvidia(target) else 4
-    config = _spread(problem, target, max(2, min(4, fitting)), _BLOCK)
+    most = max(2, min(4, fitting))
+    config = _spread(problem, target, range(2, most + 1), _BLOCK)
+    if config.block < _BLOCK * 3 // 4 and most > 2:  # too few warps to keep up: make room for a second team
+        config = _spread(problem, target, range(3, most + 1), _BLOCK)
     if not _can_stage(config, problem, target):
         return config
     stage = stage_bytes(config, problem)

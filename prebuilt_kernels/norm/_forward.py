@@ -10,7 +10,7 @@ from flydsl.expr import nvvm
 
 from ..gemm._overlap import launch_overlapped, wait_for_inputs
 from ._config import Config
-from ._rows import Held, Part, make_row_sum, store, sum_row
+from ._rows import Held, Part, make_row_sum, sum_row
 
 
 def launch_forward(config: Config, rows: Any, *arguments: Any, stream: Any = None) -> None:
@@ -47,7 +47,7 @@ def rmsnorm_forward(
 
     wait_for_inputs()
     if not config.streamed:
-        fetch(0, *terms, weights)
+        fetch(0, weights, *terms)
     exchange = make_row_sum(part)
     if config.stages:
         nvvm.cp_async_commit()
@@ -66,9 +66,11 @@ def rmsnorm_forward(
         if config.streamed:
             fetch(chunk, *terms, weights)
         for vector in fx.range_constexpr(config.vectors):
-            values, column = read(vector), part.column(chunk, vector)
-            store(part, y, row, column, values * scale * weights.read(vector))
-            if added is not None:
-                store(part, added, row, column, values)
+            column = part.column(chunk, vector)
+            if part.has(row, column):
+                values = read(vector)
+                part.at(y, row, column).store(values * scale * weights.read(vector))
+                if added is not None:
+                    part.at(added, row, column).store(values)
     if rstd is not None and (part.first_column == 0) & (row < part.rows):
         rstd[row] = scale

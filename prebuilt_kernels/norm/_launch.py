@@ -25,12 +25,13 @@ def _matrix(x: Any, config: Config) -> Any:
     x = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
     (step, unit), size = x.stride(), x.element_size()
     alignment = min(VECTOR_BYTES, config.lanes * size)
-    usable = unit == 1 and not x.data_ptr() % alignment and not step * size % alignment
+    usable = unit == 1 and not (x.data_ptr() | step * size) % alignment and not x.is_neg()
     return x if usable else x.new_empty(x.shape).copy_(x)
 
 
 def _vector(x: Tensor, alignment: int) -> Tensor:
-    return x if x.stride() == (1,) and not x.data_ptr() % alignment else x.new_empty(x.shape).copy_(x)
+    usable = x.stride() == (1,) and not x.data_ptr() % alignment and not x.is_neg()
+    return x if usable else x.new_empty(x.shape).copy_(x)
 
 
 def forward(
@@ -40,7 +41,7 @@ def forward(
     y, added = x.new_empty(x.shape), None if residual is None else x.new_empty(x.shape)
     rstd = x.new_empty(x.shape[:-1], dtype=torch.float32) if store_rstd else None
     if x.numel():
-        problem = Problem(x.shape[-1], x.element_size(), 1 if residual is None else 2)
+        problem = Problem(x.shape[-1], x.element_size(), 1 if residual is None else 2, weight.dtype != x.dtype)
         config = config or choose_forward(problem, device_properties(x.device).target)
         matrices = (_matrix(each, config) for each in (x, residual, y, added))
         _run_forward(*matrices, _vector(weight, VECTOR_BYTES), None if rstd is None else rstd.view(-1), eps, config)

@@ -55,12 +55,6 @@ class Part(NamedTuple):
         return (start + column).aligned(min(VECTOR_BYTES, self.config.lanes * matrix.dtype.width // 8))
 
 
-@flyc.jit
-def store(part: Part, matrix: Any, row: Any, column: Any, values: Any) -> None:
-    if part.has(row, column):
-        part.at(matrix, row, column).store(values)
-
-
 def _copy_async(source: Any, target: Any, wanted: Any) -> None:
     nbytes = fx.size(target).unpack() * target.dtype.width // 8
     atom = fx.make_copy_atom(nvvm.CpAsync(8 * nbytes), target.dtype)
@@ -118,11 +112,11 @@ class HeldScale(NamedTuple):
         return HeldScale(part, scales, ring[None, fx.thread_idx.x, None])
 
     def fetch(self, row: Any, stage: Any) -> None:
-        source, wanted = fx.get_iter(self.scales) + fx.min(row, self.part.rows - 1), row < self.part.rows
+        source = fx.get_iter(self.scales) + fx.min(row, self.part.rows - 1)
         if self.part.config.stages:
-            _copy_async(source, self.storage[None, stage], wanted)
+            _copy_async(source, self.storage[None, stage], fx.Boolean(True))
         else:
-            self.storage[0, 0] = wanted.select(source.load(), 0.0)
+            self.storage[0, 0] = source.load()
 
     def read(self, stage: Any) -> Any:
         return self.storage[0, stage]

@@ -53,10 +53,6 @@ class Problem(NamedTuple):
         return math.gcd(self.width, VECTOR_BYTES // self.itemsize) if self.aligned else 1
 
 
-def _is_nvidia(target: Any) -> bool:
-    return target.arch.startswith("sm_")
-
-
 def _power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
@@ -68,7 +64,7 @@ def _spread(problem: Problem, target: Any, vectors: range, block: int) -> Config
     if lanes * problem.itemsize < VECTOR_BYTES:  # narrow loads, so more of them
         vectors = range(8 // lanes, 16 // lanes + 1)
     cluster = _power_of_two(-(-count // (vectors[-1] * _BLOCK)))
-    if cluster > (_MAX_CLUSTER if _is_nvidia(target) and target.sm >= 90 else 1):
+    if cluster > (_MAX_CLUSTER if target.sm >= 90 else 1):
         return Config(lanes, min(vectors[-1], 16 // lanes), _BLOCK, streamed=True)
     share = -(-count // cluster)
     each = min(share, max(vectors[0], -(-share // _BLOCK)))
@@ -78,7 +74,7 @@ def _spread(problem: Problem, target: Any, vectors: range, block: int) -> Config
 
 
 def _can_stage(config: Config, problem: Problem, target: Any) -> bool:
-    return _is_nvidia(target) and config.lanes * problem.itemsize == VECTOR_BYTES and not config.streamed
+    return not target.is_amd and config.lanes * problem.itemsize == VECTOR_BYTES and not config.streamed
 
 
 def stage_bytes(config: Config, problem: Problem) -> int:
@@ -88,7 +84,7 @@ def stage_bytes(config: Config, problem: Problem) -> int:
 @functools.cache
 def choose_forward(problem: Problem, target: Any) -> Config:
     """Blocks are short-lived and hide each other's latency, so at least two must fit on a multiprocessor."""
-    most = 8 if _is_nvidia(target) and problem.inputs == 1 and not problem.wide_weight else 4
+    most = 4 if target.is_amd or problem.inputs > 1 or problem.wide_weight else 8
     config = _spread(problem, target, range(2, most + 1), _SMALL_BLOCK)
     if _can_stage(config, problem, target) and config.vectors * problem.inputs > 2 and config.block > _SMALL_BLOCK:
         return config._replace(stages=1, resident=2)  # waiting in shared memory takes no registers
@@ -99,7 +95,7 @@ def choose_forward(problem: Problem, target: Any) -> Config:
 def choose_backward(problem: Problem, target: Any) -> Config:
     """Blocks stay, to keep their sums for ``dweight`` in registers, and hide latency by loading rows ahead."""
     room = target.max_shared_bytes - _OTHER_SHARED_BYTES
-    fitting = room // (2 * problem.inputs * _BLOCK * VECTOR_BYTES) if _is_nvidia(target) else 4
+    fitting = 4 if target.is_amd else room // (2 * problem.inputs * _BLOCK * VECTOR_BYTES)  # vectors, in two stages
     most = max(2, min(4, fitting))
     config = _spread(problem, target, range(2, most + 1), _BLOCK)
     if config.block < _BLOCK * 3 // 4 and most > 2:  # too few warps to keep up: make room for a second team

@@ -276,17 +276,17 @@ def test_a_graph_on_another_stream():
         check(x, weight, dy, **results)
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_86"])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "gfx942", "gfx950"])
 def test_targets_without_clusters(monkeypatch, arch):
     monkeypatch.setenv("ARCH", arch)
-    for width in (8192, 40000):
+    for width in (136, 3584, 40000):
         x, weight, dy = (noise(shape, BF16, "cpu") for shape in ((9, width), (width,), (9, width)))
         check(x, weight, dy, **both_ways(x, weight, dy))
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_90a"])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_90a", "gfx942"])
 def test_every_config_holds_its_row_and_fits_the_target(arch):
-    target = GPUTarget("cuda", arch)
+    target = GPUTarget("cpu", arch)
     widths = {
         *range(1, 600),
         *range(8, 262145, 504),
@@ -297,7 +297,8 @@ def test_every_config_holds_its_row_and_fits_the_target(arch):
             problem = Problem(width, itemsize, inputs)
             config = choose.__wrapped__(problem, target)
             assert width % config.lanes == 0 and config.streamed == (config.columns < width)
-            assert config.block <= 512 and config.block % 32 == 0 and config.cluster <= (8 if target.sm >= 90 else 1)
+            assert config.block <= 512 and config.block % target.warp_size == 0
+            assert config.cluster <= (8 if target.sm >= 90 else 1)
             shared = config.stages * stage_bytes(config, problem) + 1024
             if choose is choose_backward:
                 shared += 4 * config.block * (config.stages + config.lanes * (config.teams > 1))

@@ -111,12 +111,13 @@ def _link(calls: Sequence[Any], files: dict[str, str], libdevice: str) -> Any:
 
 
 def _prepare(calls: Sequence[Any], files: dict[str, str], processor: Sequence[str], libdevice: str) -> bytes:
-    machine, is_gpu = toolchain.target_machine(*processor, 2), processor[0].startswith("nvptx")
+    machine, is_gpu = toolchain.target_machine(*processor, 2), processor[0].startswith(("nvptx", "amdgcn"))
+    from_driver = _DRIVER_FUNCTIONS if processor[0].startswith("nvptx") else ()
     module = toolchain.optimize(str(_link(calls, files, libdevice)), machine, 2)
     where = f"{calls[0][2]}: {', '.join(files.values())}"
     for value in (*module.functions, *module.global_variables):
         if value.is_declaration and not value.name.startswith("llvm."):
-            is_provided = value.name in _DRIVER_FUNCTIONS if is_gpu else hasattr(ctypes.CDLL(None), value.name)
+            is_provided = value.name in from_driver if is_gpu else hasattr(ctypes.CDLL(None), value.name)
             if not is_provided:
                 raise CompileError(f"{where} uses {value.name}, which nothing defines on {processor[0]}")
     if not is_gpu and "addrspace(3)" in str(module):

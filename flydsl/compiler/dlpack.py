@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..expr import numeric as n
 from ..runtime.device import CPU
 
-_HOST_DEVICES, _CUDA_DEVICES = (1, 3), (2, 13)  # DLDeviceType: CPU and pinned; CUDA and managed
+_HOST_DEVICES, _GPU_DEVICES = (1, 3, 11), (2, 10, 13)  # DLDeviceType: CPU and pinned; CUDA, ROCm and managed
 _TYPES = {  # by DLDataTypeCode and bits
     **{(0, bits): n.SIGNED[bits] for bits in (8, 16, 32, 64)},
     **{(1, bits): n.UNSIGNED[bits] for bits in (8, 16, 32, 64)},
@@ -53,9 +53,9 @@ _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p
 def read_dlpack(producer: Any) -> Array:
     capsule = producer.__dlpack__()
     tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
-    if tensor.device_type not in _HOST_DEVICES + _CUDA_DEVICES:
+    if tensor.device_type not in _HOST_DEVICES + _GPU_DEVICES:
         raise TypeError(
-            f"kernels run on the CPU and on CUDA devices, but this array has DLPack's device type {tensor.device_type}"
+            f"kernels run on the CPU, CUDA and ROCm, but this array has DLPack's device type {tensor.device_type}"
         )
     if (tensor.code, tensor.bits) not in _TYPES or tensor.lanes != 1:
         raise TypeError(f"no scalar type matches DLPack's code {tensor.code} of {tensor.lanes} x {tensor.bits} bits")

@@ -18,7 +18,7 @@ from ..expr.pointer import POINTER_TYPES, Pointer, PointerType, checked_alignmen
 from ..expr.tensor import Tensor
 from ..ir.builder import Function
 from ..layout import Layout
-from ..runtime.device import CPU
+from ..runtime.device import CPU, gpu_driver
 from .dlpack import Array, read_dlpack
 
 NARROW = 2**31 - 2**24  # sizes under this fit an Int32, with room for a ragged edge's overhang
@@ -249,9 +249,7 @@ class PointerArgument:
         self._spec, self._address = PointerSpec(kind), address
 
     def _describe(self) -> tuple[PointerSpec, tuple[int], int | None]:
-        from ..backends.cuda.driver import device_of
-
-        device = device_of(self._address) if self._address else None
+        device = gpu_driver().device_of(self._address) if self._address else None
         return self._spec, (self._address,), CPU if device is None and self._address else device
 
 

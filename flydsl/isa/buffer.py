@@ -72,6 +72,23 @@ class _Access(Instruction):
 
 @register
 @dataclass(frozen=True)
+class Trap(Instruction):
+    """End the launch with the GPU's own error. A check comes before it, which on the CPU says what is wrong."""
+
+    name = "trap"
+
+    def amdgpu(self, code: Amdgpu) -> None:
+        code.call("void", "llvm.trap")
+
+    def ptx(self, code: Ptx) -> None:
+        code.asm("trap;")
+
+    def model(self, m: Machine) -> None:
+        m.require(m.const("i1", 0), "the kernel trapped")
+
+
+@register
+@dataclass(frozen=True)
 class BufferLoad(_Access):
     name = "buffer_load"
     scalar: bool  # by the scalar unit, for the whole wave
@@ -149,12 +166,17 @@ class BufferLoadToLds(_Access):
     """
 
     name = "buffer_load_lds"
+    marked: bool = False  # whether it is waited for by marks, and not by vmcnt
+    unchecked: bool = False  # whether the base is each lane's own address, and all there is to the place
 
     def check(self, target: GPUTarget) -> None:
         if self.size > 4 and target.arch != "gfx950":
             raise CompileError(f"a load of {self.size} bytes into LDS needs gfx950, but the target is {target.arch}")
 
     def amdgpu(self, code: Amdgpu, lds: Val, base: Val, limit: Val, own: Val, shared: Val) -> None:
+        if self.unchecked:
+            code.amdgcn("void", "global.load.lds", base, lds, self.size, 0, self.cache)
+            return
         descriptor = _descriptor(code, base, limit)
         code.amdgcn("void", "raw.ptr.buffer.load.lds", descriptor, lds, self.size, own, shared, 0, self.cache)
 
@@ -164,7 +186,7 @@ class BufferLoadToLds(_Access):
     def _issue(self, m: Machine, lds: Val, *place: Val) -> None:
         target = m.shared(lds + m.index("lane") * (4 if self.size == 4 else 16), self.size, 4)
         m.fill(target, 0xFF, self.size)  # undefined until the wait
-        m.defer(Queue.VMEM, self._complete, target, *self._checked(m, *place))
+        m.defer(Queue.MARKED if self.marked else Queue.VMEM, self._complete, target, *self._checked(m, *place))
         m.commit(Queue.VMEM)
 
     def _complete(self, m: Machine, target: Val, source: Val, valid: Val) -> None:

@@ -95,6 +95,7 @@ class Queue(enum.IntEnum):
     BULK = 1
     WGMMA = 2
     VMEM = 3  # what AMD's vmcnt counts: each access is a group
+    MARKED = 4  # AMD's loads into LDS that asyncmark groups
 
 
 class Lanes(ABC):

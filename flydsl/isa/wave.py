@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..ir.llvm import Val
+from ..ir.llvm import Val, mangle
 from .instruction import WAVE, Amdgpu, Instruction, Lanes, Machine, Ptx, Queue, register
 from .warp import require_whole_warp
 
@@ -73,6 +73,69 @@ class WaitCount(Instruction):
     def model(self, m: Machine) -> None:
         m.drain(Queue.VMEM, self.vmcnt)
         m.first_active(m.const("i64", 0))  # a wave waits as one, so its lanes now see what the others wrote
+
+
+@register
+@dataclass(frozen=True)
+class AsyncMark(Instruction):
+    name = "asyncmark"
+
+    def amdgpu(self, code: Amdgpu) -> None:
+        pass
+
+    def model(self, m: Machine) -> None:
+        m.commit(Queue.MARKED)
+
+
+@register
+@dataclass(frozen=True)
+class WaitAsyncMark(Instruction):
+    name = "wait_asyncmark"
+    pending: int
+
+    def amdgpu(self, code: Amdgpu) -> None:
+        """This LLVM cannot count the loads between marks, so it waits for all of them."""
+        WaitCount(0, MAX_LGKMCNT, MAX_EXPCNT).amdgpu(code)
+
+    def model(self, m: Machine) -> None:
+        m.drain(Queue.MARKED, self.pending)
+        m.first_active(m.const("i64", 0))
+
+
+@register
+@dataclass(frozen=True)
+class ReadTransposed(Instruction):
+    """Each lane reads ``words`` from LDS. Of all that 16 lanes read, lane ``l`` gets every 16th value from ``l``."""
+
+    name, only = "ds_read_tr", "gfx950"
+    value_bits: int
+    words: int
+
+    def results(self) -> list[str]:
+        return [f"vector<{self.words}xi32>"]
+
+    def amdgpu(self, code: Amdgpu, address: Val) -> Val:
+        words = f"<{self.words} x i32>"
+        type = "<4 x i16>" if self.value_bits == 16 else words
+        return code.amdgcn(type, f"ds.read.tr{self.value_bits}.b{32 * self.words}.{mangle(type)}", address).bitcast(
+            words
+        )
+
+    def model(self, m: Machine, address: Val) -> Val:
+        read = m.shared(address, 4 * self.words, 8 if self.words == 2 else 16).load(f"i{32 * self.words}")
+        return m.vector(m.collective(self._transpose, [read], results=self.words))
+
+    def _transpose(self, m: Machine, lanes: Lanes) -> None:
+        require_whole_warp(m, lanes, "ds_read_tr")
+        type, count = f"i{32 * self.words}", 32 * self.words // self.value_bits
+        with m.loop(WAVE) as lane:
+            held = m.variable(type, 0)
+            with m.loop(count) as i:
+                index = lane % 16 + 16 * i
+                value = lanes.operand((lane & -16) + index // count, 0) >> (index % count * self.value_bits).to(type)
+                held.set(held.get() | (value & (1 << self.value_bits) - 1) << (i * self.value_bits).to(type))
+            for word in range(self.words):
+                lanes.give(lane, word, (held.get() >> 32 * word).to("i32"))
 
 
 @register

@@ -24,11 +24,23 @@ class DeviceProperties(NamedTuple):
 
 
 @functools.cache
+def gpu_driver() -> Any:
+    """The driver of this process's GPUs: that of torch's build if torch is loaded, else whichever finds any."""
+    from ..backends.cuda import driver as cuda
+
+    version = getattr(sys.modules.get("torch"), "version", None)
+    for_amd = getattr(version, "hip", None)
+    if not for_amd and (getattr(version, "cuda", None) or cuda.device_count()):
+        return cuda
+    from ..backends.hip import driver as hip
+
+    return hip if for_amd or hip.device_count() else cuda
+
+
+@functools.cache
 def gpu_count() -> int:
     """The number of usable GPUs."""
-    from ..backends.cuda import driver
-
-    return driver.device_count()
+    return gpu_driver().device_count()
 
 
 def device_properties(device: Any) -> DeviceProperties:
@@ -43,11 +55,15 @@ def device_properties(device: Any) -> DeviceProperties:
 
 
 def get_rocm_arch() -> str:
-    """An AMD architecture's name: ``FLYDSL_GPU_ARCH``, else ``HSA_OVERRIDE_GFX_VERSION``, else ``"gfx942"``.
+    """An AMD architecture's name: ``FLYDSL_GPU_ARCH``, ``HSA_OVERRIDE_GFX_VERSION``, ``ARCH``, the GPU's, or gfx942.
 
     This is for programs written for FlyDSL. It chooses no target: ``flyc.get_backend().target`` is the one in use.
     """
-    name = (os.environ.get("FLYDSL_GPU_ARCH") or os.environ.get("HSA_OVERRIDE_GFX_VERSION") or "gfx942").lower()
+    name = (os.environ.get("FLYDSL_GPU_ARCH") or os.environ.get("HSA_OVERRIDE_GFX_VERSION") or "").lower()
+    if not name:
+        on_amd = gpu_count() and gpu_driver().BACKEND == "rocm"
+        name = environment.arch() or (gpu_driver().architecture(default_gpu()) if on_amd else "")
+        return name if name.startswith("gfx") else "gfx942"
     version = name.split(".")
     if len(version) == 3 and all(map(str.isdecimal, version)):
         return "gfx{}{:x}{:x}".format(*map(int, version))
@@ -69,9 +85,7 @@ def default_gpu() -> int:
     """The current device: torch's, which may have no context yet, or else the driver's."""
     if torch := _torch_on_gpu():
         return torch.cuda.current_device()
-    from ..backends.cuda import driver
-
-    return driver.current_device()
+    return gpu_driver().current_device()
 
 
 def choose_device(of_arguments: int | None) -> int:
@@ -107,7 +121,6 @@ def properties(device: int, arch: str | None) -> DeviceProperties:
 def _properties(device: int, arch: str | None) -> DeviceProperties:
     if device == CPU:
         return DeviceProperties(GPUTarget("cpu", arch or environment.DEFAULT_ARCH), IMITATED_MULTIPROCESSORS)
-    from ..backends.cuda import driver
-
-    target = GPUTarget("cuda", arch or driver.architecture(device))
-    return DeviceProperties(target, driver.attribute(device, "MULTIPROCESSOR_COUNT"))
+    driver = gpu_driver()
+    target = GPUTarget(driver.BACKEND, arch or driver.architecture(device))
+    return DeviceProperties(target, driver.multiprocessors(device))

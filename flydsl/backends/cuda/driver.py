@@ -10,6 +10,7 @@ from ...errors import CompileError, LaunchError
 from ..backend import Binary, OnLoad, Program
 from ..host import Driver, HostProgram
 
+BACKEND = "cuda"
 _ENTRY_POINTS = {
     "launch": "cuLaunchKernelEx",
     "occupancy": "cuOccupancyMaxActiveBlocksPerMultiprocessor",
@@ -72,6 +73,10 @@ def architecture(device: int) -> str:
     return "sm_90a" if (major, minor) == (9, 0) else f"sm_{major}{minor}"
 
 
+def multiprocessors(device: int) -> int:
+    return attribute(device, "MULTIPROCESSOR_COUNT")
+
+
 def current_device() -> int:
     status, device = _cuda().cuCtxGetDevice()
     return 0 if status else int(device)
@@ -123,5 +128,5 @@ def load_program(binary: Binary, device: int, on_load: OnLoad) -> Program:
         for initialize in on_load:
             initialize(int(module))
     entries = {field: ctypes.cast(getattr(_library(), name), ctypes.c_void_p) for field, name in _ENTRY_POINTS.items()}
-    table = Driver(context=int(_context(device)), multiprocessors=attribute(device, "MULTIPROCESSOR_COUNT"), **entries)
+    table = Driver(context=int(_context(device)), multiprocessors=multiprocessors(device), **entries)
     return HostProgram(binary.host, table, kernels, _explain)

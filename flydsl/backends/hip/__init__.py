@@ -1,1 +1,35 @@
 """AMD GPUs: code objects from LLVM and ``ld.lld``, loaded by the HIP runtime."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ...environment import Options
+from ...ir.target import GPUTarget
+from .. import toolchain
+from ..backend import Binary, Dump, OnLoad, Program
+from ..host import compile_host, split
+
+__all__ = ["compile", "fingerprint", "load"]
+
+
+def fingerprint(text: str) -> Sequence[object]:
+    """The linker is no part of it: it only lays out what LLVM wrote, and a shipped cache must work without one."""
+    from . import maths
+
+    ocml = maths.ocml() if any(mark in text for mark in ("math.", "arith.remf", "fly.erfc")) else None
+    return toolchain.VERSIONS, toolchain.portable_cpu(), ocml.read_bytes() if ocml else b""
+
+
+def compile(module: Any, target: GPUTarget, options: Options, dump: Dump | None) -> Binary:
+    from . import amdgpu, linker  # code from the disk cache needs neither
+
+    host, kernels = split(module)
+    image = compile_host(host, kernels, target, dump)
+    code = linker.link(amdgpu.generate(kernels, target, options, dump)) if kernels else b""
+    return Binary(image, code, tuple(kernel.get("sym_name") for kernel in kernels))
+
+
+def load(binary: Binary, target: GPUTarget, device: int, on_load: OnLoad = ()) -> Program:
+    from .driver import load_program
+
+    return load_program(binary, device, on_load)

@@ -9,8 +9,9 @@ from typing import Any
 
 from ...ir import builder
 from ...ir.builder import Value
-from ...isa.buffer import BufferLoad, BufferStore
+from ...isa.buffer import BufferLoad, BufferStore, Trap
 from ...layout import Layout, flatten, to_tree
+from ..control import when
 from ..enum import AddressSpace
 from ..numeric import SIGNED, Boolean, Float32, Int32, Int64, Integer, Uint8, Uint32, as_numeric
 from ..nvvm.operands import static_count
@@ -130,6 +131,18 @@ def cache_bits(cache_modifier: Any) -> int:
     return cache_modifier
 
 
+def _refuse_beyond_32_bits(nbytes: Any) -> None:
+    """Offsets would wrap round, and give wrong answers in silence."""
+    fits = (nbytes >= 0) & (nbytes <= _UNBOUNDED)
+    message = "a buffer has 0 to 2^32 - 1 bytes, got {}; make one of each tile of a larger tensor"
+    if not fits.is_static():
+        fits.require(message, nbytes)
+        with when(~fits):
+            Trap()()
+    elif not fits:
+        raise ValueError(message.format(int(nbytes)))
+
+
 def make_buffer_ptr(ptr: Pointer, num_records_bytes: Any = None) -> Pointer:
     """``ptr`` with a range check: ``num_records_bytes`` from here on, by default 4 GiB. Both are uniform in a wave."""
     builder.current_kernel("a buffer pointer")
@@ -139,10 +152,7 @@ def make_buffer_ptr(ptr: Pointer, num_records_bytes: Any = None) -> Pointer:
     if not isinstance(limit, Integer):
         raise TypeError(f"num_records_bytes is an integer, got {num_records_bytes!r}")
     if limit.is_static() or limit.dtype.width > 32:
-        fits, message = (Int64(limit) >= 0) & (Int64(limit) <= _UNBOUNDED), "a buffer has 0 to 2^32 - 1 bytes, got {}"
-        if fits.is_static() and not fits:
-            raise ValueError(message.format(int(limit)))
-        fits.require(message, limit)
+        _refuse_beyond_32_bits(Int64(limit))
     return BufferPointer(
         ptr.dtype, AddressSpace.Global, ptr._ir(), ptr.alignment, _swizzle=ptr._swizzle, _limit=Int32(limit)._ir()
     )
@@ -159,13 +169,18 @@ def _span(tensor: Tensor) -> Any:
 
 
 def _limit_of(tensor: Tensor, max_size: bool, num_records_bytes: Any) -> Any:
-    return num_records_bytes if max_size or num_records_bytes is not None else _span(tensor)
+    if num_records_bytes is not None or not max_size:
+        return _span(tensor) if num_records_bytes is None else num_records_bytes
+    if isinstance(tensor.layout, Layout):
+        _refuse_beyond_32_bits(_span(tensor))
+    return None
 
 
 def make_buffer_tensor(tensor: Tensor, max_size: bool = True, *, num_records_bytes: Any = None) -> Tensor:
     """The same tensor behind a range check, which slices keep: past the limit, loads give 0 and stores are dropped.
 
     The limit is ``num_records_bytes``; without it, 4 GiB, or with ``max_size=False`` the end of the last element.
+    A tensor that spans 4 GiB or more is refused: where only the run shows that, a GPU traps.
     """
     pointer = as_tensor(tensor, "make_buffer_tensor")._pointer
     return Tensor(make_buffer_ptr(pointer, _limit_of(tensor, max_size, num_records_bytes)), tensor.layout)

@@ -4,17 +4,26 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...isa import mfma
+from ...isa import mfma, wave
 from ...isa.instruction import WAVE
-from ...layout import Layout
+from ...layout import Layout, recast_layout
+from ..copy_atom import CopyOp, _preset, check_same_width
+from ..enum import AddressSpace
 from ..mma_atom import MmaOp
 from ..numeric import Float32, Int32, NumericMeta, as_numeric
-from ..nvvm.operands import static_count
+from ..nvvm.operands import address_in, static_count
+from ..pointer import recast_iter
 from ..tensor import Tensor
 from ..vector import Vector
+from .buffer import make_buffer_ptr
+from .copies import BufferCopyLDS
 from .mfma import FORMATS, accumulator_layout, as_words, multiply, operand_layout
 
-__all__ = ["MFMAScale", "MFMA_Scale"]
+__all__ = [
+    "BufferLoadAsyncLDS", "BufferLoadAsyncLDS32b", "BufferLoadAsyncLDS96b", "BufferLoadAsyncLDS128b",
+    "GlobalLoadAsyncLDS", "GlobalLoadAsyncLDS32b", "GlobalLoadAsyncLDS96b", "GlobalLoadAsyncLDS128b", "LDSReadTrans",
+    "MFMAScale", "MFMA_Scale",
+]  # fmt: skip
 
 _SCALED = [dtype for dtype, name in FORMATS.items() if mfma.FORMATS[name].scaled_code is not None]
 _ONES = 0x7F7F7F7F
@@ -70,4 +79,60 @@ def _scale(name: str, word: Any) -> Any:
     return Int32(word)._ir()
 
 
+class BufferLoadAsyncLDS(BufferCopyLDS):
+    """``BufferCopyLDS`` of 32, 96 or 128 bits, whose data is there after ``asyncmark`` and ``wait_asyncmark``.
+
+    With 96 bits the lanes are still 16 bytes apart.
+    """
+
+    _sizes, _marked = (32, 96, 128), True
+
+
+class GlobalLoadAsyncLDS(BufferLoadAsyncLDS):
+    """:class:`BufferLoadAsyncLDS` from a plain tensor in global memory, with no range check and no state."""
+
+    fields, _unchecked = (), True
+
+    def _source(self, src: Tensor, state: dict[str, Any]) -> Any:
+        address_in(AddressSpace.Global, src._pointer_at(), self)
+        return make_buffer_ptr(src._pointer_at())
+
+
+class LDSReadTrans(CopyOp):
+    """A read from shared memory that transposes values of ``trans_granularity`` bits among 16 lanes.
+
+    Each lane names ``bit_size`` bits: 64 for values of 4, 8 or 16 bits, and 96 for those of 6. Of all that 16 lanes
+    name, in order, lane ``l`` gets the values ``l``, ``l + 16`` and so on. The whole wave must take part.
+    """
+
+    threads = 16
+
+    def __init__(self, trans_granularity: int, bit_size: int) -> None:
+        if (trans_granularity, bit_size) not in ((4, 64), (8, 64), (16, 64), (6, 96)):
+            raise ValueError(
+                f"LDSReadTrans takes (4, 64), (8, 64), (16, 64) or (6, 96), got {(trans_granularity, bit_size)}"
+            )
+        self.trans_granularity, self.bit_size = trans_granularity, bit_size
+
+    def layouts(self, val_bits: int) -> tuple[Layout, Layout, Layout]:
+        value, bits = self.trans_granularity, self.bit_size
+        if value % val_bits:
+            raise ValueError(f"{self} would split values of {val_bits} bits")
+        named = recast_layout(Layout((16, bits), (bits, 1)), 1, val_bits)
+        held = recast_layout(Layout((16, (value, bits // value)), (value, (1, 16 * value))), 1, val_bits)
+        return named, held, held
+
+    def move(self, src: Tensor, dst: Tensor, **state: Any) -> None:
+        check_same_width(self, src, dst)
+        instruction = wave.ReadTransposed(self.trans_granularity, self.bit_size // 32)
+        (words,) = instruction(address_in(AddressSpace.Shared, src._pointer_at(), self))
+        recast_iter(Int32, dst._pointer_at()).store(Vector(words, None, Int32))
+
+
 MFMAScale = MFMA_Scale
+BufferLoadAsyncLDS32b, BufferLoadAsyncLDS96b, BufferLoadAsyncLDS128b = (
+    _preset(BufferLoadAsyncLDS, bits, f"BufferLoadAsyncLDS{bits}b", str(bits)) for bits in (32, 96, 128)
+)
+GlobalLoadAsyncLDS32b, GlobalLoadAsyncLDS96b, GlobalLoadAsyncLDS128b = (
+    _preset(GlobalLoadAsyncLDS, bits, f"GlobalLoadAsyncLDS{bits}b", str(bits)) for bits in (32, 96, 128)
+)

@@ -5,18 +5,23 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from ...ir import builder
+from ...isa.atomic import Atomic
 from ...isa.buffer import BufferLoadToLds
+from ..atomic import modify
+from ..control import when
 from ..copy_atom import CopyOp, _preset, check_same_width
-from ..enum import AddressSpace
-from ..numeric import SIGNED, Int32, Uint8
+from ..enum import AddressSpace, AtomicOp, SyncScope
+from ..numeric import SIGNED, BFloat16, Float16, Int32, Int64, NumericMeta, Uint8, Uint32, scalar_type
 from ..nvvm.operands import address_in
-from ..pointer import recast_iter, stored_bits
+from ..pointer import Pointer, recast_iter, stored_bits
 from ..tensor import Tensor
 from ..vector import VectorAlias
 from .buffer import BufferPointer, cache_bits
 
 __all__ = [
-    "BufferCopy", "BufferCopy8b", "BufferCopy16b", "BufferCopy32b", "BufferCopy64b", "BufferCopy128b", "BufferCopyLDS",
+    "BufferAtomic", "BufferAtomicAdd", "BufferAtomicMax", "BufferAtomicMin", "BufferAtomicPkAdd", "BufferCopy",
+    "BufferCopy8b", "BufferCopy16b", "BufferCopy32b", "BufferCopy64b", "BufferCopy128b", "BufferCopyLDS",
     "BufferCopyLDS32b", "BufferCopyLDS64b", "BufferCopyLDS128b",
 ]  # fmt: skip
 
@@ -25,7 +30,8 @@ def _in_buffer(op: CopyOp, tensor: Tensor, state: dict[str, Any], cache: int = 0
     pointer = tensor._pointer_at()
     if not isinstance(pointer, BufferPointer):
         raise TypeError(f"{op} needs a tensor from make_buffer_tensor here, got {tensor}")
-    return pointer._with_soffset(Int32(state.get("soffset", 0)) * stored_bits(tensor.dtype) // 8, cache)
+    soffset, bits = Int32(state.get("soffset", 0)), stored_bits(tensor.dtype)
+    return pointer._with_soffset(soffset * (bits // 8) if bits % 8 == 0 else Int64(soffset) * bits >> 3, cache)
 
 
 class BufferCopy(CopyOp):
@@ -62,21 +68,74 @@ class BufferCopyLDS(CopyOp):
     :class:`BufferCopy`, and ``imm_offset``, which moves both sides by bytes.
     """
 
-    fields = ("soffset", "imm_offset")
+    fields: tuple[str, ...] = ("soffset", "imm_offset")
+    _sizes: tuple[int, ...] = (32, 128)
+    _marked = _unchecked = False
 
     def __init__(self, bit_size: int) -> None:
-        if bit_size not in (32, 128):
-            raise ValueError(f"a load into LDS moves 32 or 128 bits, got {bit_size!r}")
+        if bit_size not in self._sizes:
+            raise ValueError(f"{type(self).__name__} moves {' or '.join(map(str, self._sizes))} bits, got {bit_size!r}")
         self.bit_size = bit_size
+
+    def _source(self, src: Tensor, state: dict[str, Any]) -> Any:
+        return _in_buffer(self, src, state)
 
     def move(self, src: Tensor, dst: Tensor, **state: Any) -> None:
         check_same_width(self, src, dst)
-        source: Any = _in_buffer(self, src, state)
+        source: Any = self._source(src, state)
         source, target = (recast_iter(Uint8, each) + state.get("imm_offset", 0) for each in (source, dst._pointer_at()))
-        instruction = BufferLoadToLds(self.bit_size // 8, math.gcd(source.alignment, 4), 0)
+        instruction = BufferLoadToLds(
+            self.bit_size // 8, math.gcd(source.alignment, 4), 0, self._marked, self._unchecked
+        )
         instruction(address_in(AddressSpace.Shared, target, self), *source._place())
 
 
+class BufferAtomic(CopyOp):
+    """``dst = atomic_op(dst, src)`` on one element of a buffer tensor, unless it is past the limit.
+
+    It is relaxed, and atomic within the device. The state ``soffset`` is as in :class:`BufferCopy`.
+    """
+
+    fields, _count = ("soffset",), 1
+
+    def __init__(self, atomic_op: AtomicOp, val_type: NumericMeta) -> None:
+        self.atomic_op, self.val_type = AtomicOp(atomic_op), scalar_type(val_type)
+
+    bit_size = property(lambda self: self._count * self.val_type.width)
+
+    def move(self, src: Tensor, dst: Tensor, **state: Any) -> None:
+        if (dst.dtype.width, dst.dtype.is_float) != (self.val_type.width, self.val_type.is_float):
+            raise TypeError(f"{self} cannot update {dst}")
+        base, limit, *offsets = _in_buffer(self, dst, state)._place()
+        offset = sum(Int64(Uint32(each)) for each in offsets)
+        with when(offset + self.bit_size // 8 <= Int64(Uint32(limit))):
+            self._update(recast_iter(self.val_type, Pointer(Uint8, AddressSpace.Global, base, 1) + offset), src)
+
+    def _update(self, target: Pointer, src: Tensor) -> None:
+        for i in range(self._count):
+            modify(self.atomic_op, target + i, src._pointer_at()[i], "relaxed", SyncScope.Agent, returns=False)
+
+
+class BufferAtomicPkAdd(BufferAtomic):
+    """:class:`BufferAtomic` that adds to an aligned pair of ``Float16`` or ``BFloat16``."""
+
+    _count = 2
+
+    def __init__(self, val_type: NumericMeta) -> None:
+        if val_type not in (Float16, BFloat16):
+            raise TypeError(f"a packed atomic adds Float16 or BFloat16, got {val_type!r}")
+        super().__init__(AtomicOp.Add, val_type)
+
+    def _update(self, target: Pointer, src: Tensor) -> None:
+        if not builder.current().trace.target.is_amd:
+            return super()._update(target, src)
+        pair = src._pointer_at().load(VectorAlias(src.dtype, 2)).to(self.val_type)._ir()
+        Atomic("relaxed", SyncScope.Agent, "fadd", pair.type, False)(target._address(4), pair)
+
+
+BufferAtomicAdd, BufferAtomicMax, BufferAtomicMin = (
+    _preset(BufferAtomic, op, f"BufferAtomic{op.name}", f"AtomicOp.{op.name}") for op in list(AtomicOp)[:3]
+)
 BufferCopy8b, BufferCopy16b, BufferCopy32b, BufferCopy64b, BufferCopy128b = (
     _preset(BufferCopy, bits, f"BufferCopy{bits}b", str(bits)) for bits in (8, 16, 32, 64, 128)
 )

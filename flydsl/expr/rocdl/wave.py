@@ -13,8 +13,9 @@ from ..vector import Vector, value_type
 from .mfma import as_words
 
 __all__ = [
-    "SyncScope", "permlane16_swap", "permlane32_swap", "readfirstlane", "s_barrier", "s_setprio", "s_waitcnt",
-    "sched_barrier", "sched_dsrd", "sched_dswr", "sched_group_barrier", "sched_mfma", "sched_vmem",
+    "SyncScope", "asyncmark", "permlane16_swap", "permlane32_swap", "readfirstlane", "s_barrier", "s_setprio",
+    "s_waitcnt", "sched_barrier", "sched_dsrd", "sched_dswr", "sched_group_barrier", "sched_mfma", "sched_vmem",
+    "wait_asyncmark",
 ]  # fmt: skip
 
 _MASKS, _COUNTS = range(1 << 11), range(1 << 16)
@@ -96,6 +97,16 @@ def s_waitcnt(
     counts = [most if count is None else static_count(count, name, range(most + 1)) for name, count, most in given]
     if _on_amd("s_waitcnt"):
         wave.WaitCount(*counts)()
+
+
+def asyncmark() -> None:
+    """Close the group of ``cdna4``'s asynchronous loads that the wave has issued since the last one."""
+    wave.AsyncMark()()
+
+
+def wait_asyncmark(count: int = 0) -> None:
+    """Wait until at most ``count`` of the wave's groups are in flight. Other waves' loads need a barrier too."""
+    wave.WaitAsyncMark(static_count(count, "count", _COUNTS))()
 
 
 def s_barrier() -> None:

@@ -51,8 +51,8 @@ class _Graph:
         return start.elapsed_time(end) * 1000 / self._calls
 
 
-def compare(contenders: Mapping[str, tuple[Call, int]], bursts: int = 7) -> dict[str, float]:
-    """The median microseconds per call of each contender, given with its number of input sets.
+def sample(contenders: Mapping[str, tuple[Call, int]], bursts: int) -> dict[str, list[float]]:
+    """The microseconds per call in each burst of each contender, given with its number of input sets.
 
     Each is captured in a CUDA graph, and the graphs are replayed in turn with a rest before each.
     """
@@ -62,4 +62,9 @@ def compare(contenders: Mapping[str, tuple[Call, int]], bursts: int = 7) -> dict
         for name, graph in graphs.items():
             time.sleep(_REST_SECONDS)
             times[name].append(graph.replay())
-    return {name: statistics.median(each) for name, each in times.items()}
+    return times
+
+
+def compare(contenders: Mapping[str, tuple[Call, int]], bursts: int = 7) -> dict[str, float]:
+    """The medians of :func:`sample`."""
+    return {name: statistics.median(each) for name, each in sample(contenders, bursts).items()}

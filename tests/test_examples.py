@@ -16,7 +16,9 @@ def test_example(script, monkeypatch, capsys):
     assert capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/quickstart.md", "docs/atoms.md", "docs/gemm.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/quickstart.md", "docs/atoms.md", "docs/gemm.md", "docs/attention.md"]
+)
 def test_page(page, tmp_path):
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
     assert blocks

@@ -1,0 +1,153 @@
+"""``decode_attention`` on shuffled pages, in both schedules, beside cuDNN on a contiguous cache."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from prebuilt_kernels import decode_attention
+from prebuilt_kernels.attention._reference import reference_attention
+
+from .timing import Call, copies_for, sample
+
+DIM, PAGE = 128, 16
+SCHEDULES = ("split", "cooperative")
+_CHECKED = 2  # requests, from the first
+
+
+class Case(NamedTuple):
+    heads: int
+    kv_heads: int
+    lengths: tuple[int, ...]
+    fp8: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return 2 * sum(self.lengths) * self.kv_heads * DIM * (1 if self.fp8 else 2)
+
+    @property
+    def is_even(self) -> bool:
+        return len(set(self.lengths)) == 1
+
+    def __str__(self) -> str:
+        lengths = self.lengths[0] if self.is_even else f"{self.lengths[0]} and {self.lengths[-1]}"
+        return f"{len(self.lengths)}, {self.heads}, {self.kv_heads}, {lengths}{', fp8' * self.fp8}"
+
+
+def even(batch: int, heads: int, kv_heads: int, length: int) -> Case:
+    return Case(heads, kv_heads, (length,) * batch)
+
+
+SHAPES = [
+    even(1, 32, 32, 4096), even(1, 32, 8, 32768), even(1, 32, 8, 131072), even(16, 32, 8, 4096), even(64, 32, 8, 4096),
+    even(128, 64, 8, 1024),
+]  # fmt: skip
+# Each case, and the one before it that it is compared with. The skewed batch has the tokens of the even one.
+CASES: dict[Case, Case | None] = dict.fromkeys([*SHAPES, even(24, 28, 4, 6000), even(64, 32, 8, 2552)])
+CASES[Case(32, 8, (131072, *[512] * 63))] = even(64, 32, 8, 2552)
+CASES |= {case._replace(fp8=True): case for case in (SHAPES[2], SHAPES[4])}
+
+
+def make_inputs(case: Case, device: str = "cuda") -> list[dict[str, Any]]:
+    """Sets of arguments to rotate over, with the same values."""
+    counts = [-(-length // PAGE) for length in case.lengths]
+    pages = torch.randperm(sum(counts), dtype=torch.int32).split(counts)
+    arguments: dict[str, Any] = {
+        "q": torch.randn(len(counts), case.heads, DIM, device=device, dtype=torch.bfloat16),
+        "seq_lens": torch.tensor(case.lengths, device=device, dtype=torch.int32),
+        "block_table": torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True).to(device),
+    }
+    k, v = torch.randn(2, sum(counts), PAGE, case.kv_heads, DIM, device=device, dtype=torch.bfloat16)
+    if case.fp8:
+        k, v = (x.to(torch.float8_e4m3fn) for x in (k, v))
+        arguments |= {"k_scale": 1.0, "v_scale": 1.0}
+    return [arguments | {"k": k.clone(), "v": v.clone()} for _ in range(copies_for(case.nbytes))]
+
+
+def expected_output(arguments: dict[str, Any]) -> torch.Tensor:
+    first = {name: arguments[name][:_CHECKED] for name in ("q", "seq_lens", "block_table")}
+    return reference_attention(**arguments | first)[0]
+
+
+def check(name: str, out: torch.Tensor, expected: torch.Tensor) -> None:
+    error = ((out[:_CHECKED] - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
+    if not (error < 6e-3 and out.isfinite().all()):
+        raise RuntimeError(f"{name} is wrong: a head's error is {error:.1e}")
+
+
+def ours(inputs: list[dict[str, Any]], **options: Any) -> Call:
+    out = torch.full_like(inputs[0]["q"], torch.nan)
+    return lambda i: decode_attention(**inputs[i], out=out, **options)
+
+
+def cudnn(case: Case, inputs: list[dict[str, Any]]) -> Call:
+    """On the same values, as ``[B, Hkv, L, D]``."""
+    q, table = inputs[0]["q"][:, :, None], inputs[0]["block_table"]
+    caches = [
+        [each[name][table].flatten(1, 2)[:, : case.lengths[0]].transpose(1, 2).contiguous() for name in "kv"]
+        for each in inputs
+    ]
+
+    def call(i: int) -> torch.Tensor:
+        k, v = caches[i]
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)[:, :, 0]
+
+    return call
+
+
+def measure(case: Case, bursts: int) -> dict[str, list[float]]:
+    """Microseconds per call in each replay, by contender."""
+    inputs = make_inputs(case)
+    calls: dict[str, Any] = {schedule: ours(inputs, schedule=schedule) for schedule in SCHEDULES}
+    if case.is_even and not case.fp8:
+        calls["cuDNN"] = cudnn(case, inputs)
+    expected = expected_output(inputs[0])
+    for name, call in calls.items():
+        check(f"{name} at {case}", call(0), expected)
+    return sample({name: (call, len(inputs)) for name, call in calls.items()}, bursts)
+
+
+def row(case: Case, results: dict[Case, dict[str, list[float]]]) -> str:
+    times, other = results[case], CASES[case]
+    cells = [str(case), f"ours at {other}" if other else f"cuDNN, {statistics.median(times['cuDNN']):.1f}"]
+    for schedule in SCHEDULES:
+        median = statistics.median(times[schedule])
+        tail = statistics.quantiles(times[schedule], n=20, method="inclusive")[-1]
+        base = statistics.median(results[other][schedule] if other else times["cuDNN"])
+        cells.append(f"{median:.1f} / {tail:.1f} ({base / median:.2f}x, {case.nbytes / median / 1000:.0f} GB/s)")
+    return f"| {' | '.join(cells)} |"
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks attention", description=__doc__)
+    parser.add_argument("--bursts", type=int, default=20, help="replays of each graph; at least 2")
+    parser.add_argument("--output", type=Path, default=Path("build/attention"), help="writes OUTPUT.md and OUTPUT.json")
+    options = parser.parse_args(argv)
+    if options.bursts < 2:
+        parser.error(f"a percentile needs at least 2 bursts, got {options.bursts}")
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs an NVIDIA GPU")
+    torch.manual_seed(0)
+    card, results = torch.cuda.get_device_name(), {}
+    report = [
+        f"{card}, torch {torch.__version__}. Head size {DIM}, bf16, shuffled pages of {PAGE}. Microseconds per call: "
+        "the median and the 95th percentile of the replays, and the speed over the baseline.\n",
+        f"| B, Hq, Hkv, L | Baseline | {' | '.join(SCHEDULES)} |",
+        "|---" * (2 + len(SCHEDULES)) + "|",
+    ]
+    print(*report, sep="\n")
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    for case in CASES:
+        results[case] = measure(case, options.bursts)
+        report.append(row(case, results))
+        print(report[-1], flush=True)
+        options.output.with_suffix(".md").write_text("\n".join(report) + "\n")
+        cases = {str(each): times for each, times in results.items()}
+        options.output.with_suffix(".json").write_text(json.dumps({"card": card, "cases": cases}, indent=1))

@@ -16,8 +16,9 @@ _DESCRIPTOR_FLAGS = 0x27000  # 32-bit data, no stride, no swizzle
 
 
 def _descriptor(code: Amdgpu, base: Val, limit: Val) -> Val:
-    stride, flags = code.const("i16", 0), code.const("i32", _DESCRIPTOR_FLAGS)
-    return code.amdgcn("ptr addrspace(8)", "make.buffer.rsrc.p8.p1", base, stride, limit.to("i64"), flags)
+    """Four words. LLVM keeps those in place, where it pieces a ``ptr addrspace(8)`` together on each trip of a loop."""
+    address = base.to("i64").bitcast("<2 x i32>")
+    return code.vector([address[0], address[1] & 0xFFFF, limit, code.const("i32", _DESCRIPTOR_FLAGS)])
 
 
 def _pinned(m: Machine, size: int, limit: Val, own: Val, shared: Val) -> None:
@@ -97,13 +98,10 @@ class BufferLoad(_Access):
         return [f"vector<{self.size // 4}xi32>" if self.size > 4 else self._type]
 
     def amdgpu(self, code: Amdgpu, base: Val, limit: Val, own: Val, shared: Val) -> Val:
-        suffix = mangle(self._type)
+        suffix, descriptor = mangle(self._type), _descriptor(code, base, limit)
         if not self.scalar:
-            descriptor = _descriptor(code, base, limit)
-            return code.amdgcn(self._type, f"raw.ptr.buffer.load.{suffix}", descriptor, own, shared, self.cache)
-        address = base.to("i64").bitcast("<2 x i32>")
-        words = code.vector([address[0], address[1] & 0xFFFF, limit, code.const("i32", _DESCRIPTOR_FLAGS)])
-        return code.amdgcn(self._type, f"s.buffer.load.{suffix}", words, own + shared, 0)
+            return code.amdgcn(self._type, f"raw.buffer.load.{suffix}", descriptor, own, shared, self.cache)
+        return code.amdgcn(self._type, f"s.buffer.load.{suffix}", descriptor, own + shared, 0)
 
     def ptx(self, code: Ptx, *place: Val) -> Val:
         whole = f"i{8 * self.size}"
@@ -137,7 +135,7 @@ class BufferStore(_Access):
 
     def amdgpu(self, code: Amdgpu, data: Val, base: Val, limit: Val, own: Val, shared: Val) -> None:
         descriptor = _descriptor(code, base, limit)
-        code.amdgcn("void", f"raw.ptr.buffer.store.{mangle(data.type)}", data, descriptor, own, shared, self.cache)
+        code.amdgcn("void", f"raw.buffer.store.{mangle(data.type)}", data, descriptor, own, shared, self.cache)
 
     def ptx(self, code: Ptx, data: Val, *place: Val) -> None:
         bits = data.bitcast(f"i{8 * self.size}")
@@ -178,7 +176,7 @@ class BufferLoadToLds(_Access):
             code.amdgcn("void", "global.load.lds", base, lds, self.size, 0, self.cache)
             return
         descriptor = _descriptor(code, base, limit)
-        code.amdgcn("void", "raw.ptr.buffer.load.lds", descriptor, lds, self.size, own, shared, 0, self.cache)
+        code.amdgcn("void", "raw.buffer.load.lds", descriptor, lds, self.size, own, shared, 0, self.cache)
 
     def model(self, m: Machine, lds: Val, *place: Val) -> None:
         m.compute(self._issue, "void", m.first_active(lds.to("i64")).to(lds.type), *place)

@@ -16,9 +16,10 @@ from ..mx._formats import format_named
 from ..mx._quantize import FLOATS
 from ._config import GemmConfig
 from ._launch import Request
-from ._operands import Activations, Packed
+from ._operands import Activations, Packed, Shuffled
 from ._parts import multiply
-from ._weights import HOPPER, PreshuffledWeight, batched, check_weight
+from ._portable import default_atom
+from ._weights import PreshuffledWeight, batched, check_weight, default_kernel
 
 _OUTPUTS = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -84,9 +85,12 @@ def make_request(b: MXTensor | PreshuffledWeight, exact: bool, config: GemmConfi
     if config is not None and not isinstance(config, GemmConfig):
         raise TypeError(f"config must be a GemmConfig or None, got {type(config).__name__}")
     target, multiprocessors = device_properties(b.device)
-    kernel = config.kernel if config else "hopper" if target.arch == HOPPER else "mma"
-    if kernel == "hopper" and target.arch != HOPPER:
-        raise ValueError(f"config asks for the Hopper kernel, but the device is {target.arch}")
+    kernel = config.kernel if config else default_kernel(target.arch)
+    if kernel not in (default_kernel(target.arch), default_atom(target.arch), "fma"):
+        name = "Hopper" if kernel == "hopper" else kernel
+        raise ValueError(f"config asks for the {name} kernel, but the device is {target.arch}")
+    if kernel == "hopper" and isinstance(getattr(b, "_tensors", None), Shuffled):
+        raise ValueError("b is preshuffled for gfx950, but this runs the Hopper kernel: pass b.unshuffle()")
     if kernel != "hopper" and isinstance(getattr(b, "_tensors", None), Packed):
         raise ValueError(f"b is preshuffled for the Hopper kernel, but this runs {kernel!r}: pass b.unshuffle()")
     return Request(kernel, b.dtype, b.shape[-1], bool(exact), config, multiprocessors)

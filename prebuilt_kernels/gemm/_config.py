@@ -10,7 +10,7 @@ from ._packing import SLAB
 from ._plan import LONG_K, Plan
 
 _CHOICES = {
-    "kernel": ("hopper", "mma", "fma"),
+    "kernel": ("hopper", "gfx950", "mma", "mfma", "fma"),
     "tile_m": (8, 16, 32, 64, 96, 128, 192, 256),
     "tile_n": (64, 128, 192, 256, 384),
     "warpgroups": (1, 2, 3, 4),
@@ -19,6 +19,8 @@ _CHOICES = {
     "blocks_per_sm": (1, 2, 3, 4),
     "fold": (False, True),
     "wide_stores": (False, True),
+    "tile_k": (128, 256),
+    "use_async_copy": (False, True),
 }
 
 
@@ -27,14 +29,17 @@ class GemmConfig:
     """How :func:`launch_gemm` runs. Every config meets the same accuracy bound.
 
     Attributes:
-        kernel: ``"hopper"``, or the portable kernel on ``"mma"`` (``mma.sync``) or ``"fma"``. The rest is Hopper's.
+        kernel: ``"hopper"``, ``"gfx950"``, or the portable kernel on ``"mma"`` (``mma.sync``), ``"mfma"`` or ``"fma"``.
+            gfx950 takes the tile, ``wide_stores`` and ``use_async_copy``. The rest is Hopper's.
         tile_m, tile_n: the part of the output that a block computes.
         warpgroups: how many of them multiply, each on an equal share of ``tile_n``.
         split_k: how many blocks share out each tile's K.
         stage_k: the values of K in a stage of the pipeline. A folded product has twice as many.
         blocks_per_sm: how many blocks share a multiprocessor's registers and shared memory.
         fold: whether to use the fp8 tensor cores where the formats and the data allow it.
-        wide_stores: whether to store by TMA where the output is aligned for it.
+        wide_stores: whether to store by TMA, or on gfx950 16 bytes at a time, where the output is aligned for it.
+        tile_k: on gfx950, the values of K in a tile.
+        use_async_copy: on gfx950, whether activations go straight to shared memory, and not through registers.
     """
 
     kernel: str = "hopper"
@@ -46,6 +51,8 @@ class GemmConfig:
     blocks_per_sm: int = 1
     fold: bool = True
     wide_stores: bool = True
+    tile_k: int = 256
+    use_async_copy: bool = True
     variant: int = 0
 
     def __post_init__(self) -> None:

@@ -11,14 +11,15 @@ import flydsl.expr as fx
 
 from .._tensors import VECTOR_BYTES, has_aligned_rows, with_aligned_rows
 from ..mx._formats import FORMATS
+from . import _gfx950
 from ._config import GemmConfig, Problem, make_plan, tiles
 from ._epilogue import Output
 from ._fold import VERDICTS, launch_scan
 from ._heuristic import choose_config
 from ._hopper import launch_hopper
-from ._operands import Activations, Packed, Plain
+from ._operands import Activations, Packed, Shuffled, Weights
 from ._plan import Plan
-from ._portable import launch_portable
+from ._portable import Encoded, launch_portable
 from ._widen import launch_widen
 
 _MAX_CLUSTERS = 65535
@@ -35,11 +36,15 @@ class Request(NamedTuple):
     multiprocessors: int
 
 
-def launch(request: Request, a: Activations, b: Plain | Packed, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+def launch(request: Request, a: Activations, b: Weights, bias: torch.Tensor | None, out: torch.Tensor) -> None:
     """``a`` is flat, and ``out`` is ``[batch, M, N]``."""
+    if isinstance(b, Shuffled) and request.kernel == "gfx950" and not request.exact and _gfx950.takes(a, request.k):
+        tiling = _gfx950.make_tiling(request.config, str(a.format), request.weights, out, request.multiprocessors)
+        return _gfx950.run(tiling, a, b, bias, out)
     wide = None if a.is_bf16 else a.data.new_empty((a.planes, a.data.shape[0], request.k), dtype=torch.bfloat16)
-    if isinstance(b, Plain):
-        static = a.format, a.planes, request.weights, request.kernel
+    if not isinstance(b, Packed):
+        atom = "mfma" if request.kernel == "gfx950" else request.kernel
+        static = a.format, a.planes, request.weights, atom, isinstance(b, Shuffled)
         return _run_portable(a.data, a.scales, wide, with_aligned_rows(b.data), b.scales, bias, out, static)
     problem = describe(request, a, out)
     config = request.config or choose_config(problem, request.multiprocessors)
@@ -74,9 +79,12 @@ def _widened(data: Any, scales: Any, format: str | None, wide: Any, batch: Any, 
 def _run_portable(
     data: Any, scales: Any, wide: Any, b_data: Any, b_scales: Any, bias: Any, out: Any, static: fx.Constexpr[tuple]
 ) -> None:
-    format, planes, weights, atom = static
+    format, planes, weights, atom, shuffled = static
+    if shuffled:
+        b_data, b_scales = _gfx950.data_view(b_data), _gfx950.scale_view(b_scales)
     activations = _widened(data, scales, format, wide, out.shape[0].unpack())
-    launch_portable(atom, activations, planes, b_data, b_scales, FORMATS[weights], bias, out)
+    b, k = Encoded(b_data, b_scales, FORMATS[weights]), activations.shape[1].unpack()
+    launch_portable(atom, activations, planes, b, k, bias, out)
 
 
 @flyc.jit

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+
+import flydsl.expr as fx
 
 from .._tensors import has_aligned_rows, with_aligned_rows
 from ..mx import quantize_mx
@@ -60,7 +62,7 @@ class Plain(NamedTuple):
     def row_workspace(self, packs: bool) -> int:
         """An upper bound on the bytes for a row: packed, and copied if it is not dense."""
         copies = packs + (not (_is_dense(self.data) and self.scales.is_contiguous()))
-        return copies * (self.data.shape[2] + self.scales.shape[2] + 40)
+        return copies * (self.data.shape[2] + self.scales.shape[2] + 104)
 
     def part(self, batches: slice, rows: slice = slice(None)) -> Plain:
         return Plain(self.data[batches, rows], self.scales[batches, rows])
@@ -75,3 +77,25 @@ class Packed(NamedTuple):
 
     def part(self, batches: slice) -> Packed:
         return Packed(self.packets[batches], self.factors[batches], self.verdicts)
+
+
+class Shuffled(NamedTuple):
+    """Weights in gfx950's layout, which the portable kernel also reads."""
+
+    data: torch.Tensor
+    scales: torch.Tensor
+
+    def part(self, batches: slice) -> Shuffled:
+        return Shuffled(self.data[batches], self.scales[batches])
+
+
+Weights = Plain | Packed | Shuffled
+
+
+def in_batches(matrix: Any, batch: Any) -> Any:
+    """A traced ``[batch * rows, columns]`` as ``[batch, rows, columns]``."""
+    (total, columns), (step, unit) = matrix.shape.unpack(), matrix.stride.unpack()
+    rows = total // batch
+    return fx.make_view(
+        fx.get_iter(matrix), fx.make_layout((batch, rows, columns), (fx.Int64(rows) * step, step, unit))
+    )

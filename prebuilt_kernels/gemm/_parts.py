@@ -8,30 +8,28 @@ from collections.abc import Iterator
 import torch
 
 from ._launch import Request, launch
-from ._operands import Activations, Packed, Plain
+from ._operands import Activations, Plain, Weights
 from ._packing import SLAB
-from ._weights import pack
+from ._weights import PREPARE
 
 # With the 35 MB at most that the Hopper kernel spills long sums to, these keep the workspace under 1 GiB.
 ACTIVATION_BYTES, WEIGHT_BYTES = 640 << 20, 320 << 20
 
 
-def multiply(request: Request, a: Activations, b: Plain | Packed, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+def multiply(request: Request, a: Activations, b: Weights, bias: torch.Tensor | None, out: torch.Tensor) -> None:
     """``out[batch, M, N] = a @ b.T + bias``. Nothing is empty."""
-    if isinstance(b, Packed):
+    if not isinstance(b, Plain):
         return _by_tokens(request, a, b, bias, out)
     batch, _, n = out.shape
-    packs, padded = request.kernel == "hopper", -(-n // SLAB) * SLAB
-    for batches, rows in _slices(batch, padded, b.row_workspace(packs), WEIGHT_BYTES):
+    pack, padded = PREPARE.get(request.kernel), -(-n // SLAB) * SLAB
+    for batches, rows in _slices(batch, padded, b.row_workspace(bool(pack)), WEIGHT_BYTES):
         if rows.start < n:
-            part = pack(b.part(batches, rows), request.weights) if packs else b.part(batches, rows)
+            part = pack(b.part(batches, rows), request.weights) if pack else b.part(batches, rows)
             _by_tokens(request, a.part(batches), part, None if bias is None else bias[rows], out[batches, :, rows])
             del part  # before the next one is allocated
 
 
-def _by_tokens(
-    request: Request, a: Activations, b: Plain | Packed, bias: torch.Tensor | None, out: torch.Tensor
-) -> None:
+def _by_tokens(request: Request, a: Activations, b: Weights, bias: torch.Tensor | None, out: torch.Tensor) -> None:
     (batch, m, _), row_bytes = out.shape, a.row_workspace(request.k)
     if batch * m * row_bytes <= ACTIVATION_BYTES:
         return launch(request, a.flat(), b, bias, out)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import flydsl.compiler as flyc
 import flydsl.expr as fx
@@ -16,29 +16,44 @@ _TILE, _THREADS = 64, 128  # each thread brings half a block of each operand
 _PROMOTION_BLOCKS = 64  # tensor cores round their sums toward zero, so long ones are cut into stretches
 
 
+class Encoded(NamedTuple):
+    """An MX matrix, ``[batch, row, byte]`` and ``[batch, row, block]`` under layouts that keep half blocks whole."""
+
+    data: Any
+    scales: Any
+    form: Format
+
+    def half_block(self, batch: Any, row: Any, half: Any) -> Any:
+        return decode_half_block(self.data[batch, None, None], self.scales[batch, None, None], row, half, self.form)
+
+
+def default_atom(arch: str) -> str:
+    return "mfma" if arch.startswith("gfx") else "mma"
+
+
 def make_mma(atom: str) -> tuple[Any, Any]:
     """A tiled MMA of 128 threads, and the type of its inputs."""
     op, atoms, dtype = {
         "mma": (nvvm.MmaSync(fx.BFloat16), (2, 2, 1), fx.BFloat16),
+        "mfma": (fx.rocdl.MFMA(16, 16, 16, fx.BFloat16), (2, 1, 1), fx.BFloat16),
         "fma": (fx.UniversalFMA(fx.Float32), (8, 16, 1), fx.Float32),
     }[atom]
     return fx.make_tiled_mma(fx.make_mma_atom(op), fx.make_ordered_layout(atoms, (1, 0, 2))), dtype
 
 
-def launch_portable(
-    atom: str, wide: Any, planes: int, data: Any, scales: Any, form: Format, bias: Any, out: Any
-) -> None:
-    """``wide`` is bf16 (M, K, planes * batch); ``data``, ``scales`` and ``out`` have the batch first."""
+def launch_portable(atom: str, a: Any, planes: int, b: Encoded, k: Any, bias: Any, out: Any, **launch: Any) -> None:
+    """``a`` is :class:`Encoded`, or bf16 (M, K, planes * batch). ``out`` has the batch first."""
     batch, m, n = out.shape.unpack()
     grid = batch * fx.ceildiv(m, _TILE) * fx.ceildiv(n, _TILE)
-    portable_kernel(*make_mma(atom), wide, planes, data, scales, form, bias, out).launch(grid=grid, block=_THREADS)
+    call = portable_kernel(*make_mma(atom), a, planes, b, k // BLOCK, bias, out)
+    call.launch(grid=grid, block=_THREADS, **launch)
 
 
 @flyc.kernel
 def portable_kernel(
-    tiled_mma: Any, dtype: Any, wide: Any, planes: int, data: Any, scales: Any, form: Format, bias: Any, out: Any
+    tiled_mma: Any, dtype: Any, a: Any, planes: int, b: Encoded, blocks: Any, bias: Any, out: Any
 ) -> None:
-    thread, (batches, m, n), blocks = fx.thread_idx.x, out.shape.unpack(), scales.shape[2].unpack()
+    thread, (batches, m, n) = fx.thread_idx.x, out.shape.unpack()
     rest, tile_m = divmod(fx.block_idx.x, fx.ceildiv(m, _TILE))
     batch, tile_n = divmod(rest, fx.ceildiv(n, _TILE))
 
@@ -58,11 +73,8 @@ def portable_kernel(
         partial.fill(0)
         for block in range(first, fx.min(first + _PROMOTION_BLOCKS, blocks)):
             for plane, target in enumerate(a_targets):
-                source = fx.get_iter(wide[a_row, None, plane * batches + batch]) + HALF * (2 * block + half)
-                target.store(source.aligned(VECTOR_BYTES).load(fx.T.vec(HALF, fx.BFloat16)))
-            b_target.store(
-                decode_half_block(data[batch, None, None], scales[batch, None, None], b_row, 2 * block + half, form)
-            )
+                target.store(_half_block(a, plane * batches + batch, a_row, 2 * block + half))
+            b_target.store(b.half_block(batch, b_row, 2 * block + half))
             fx.barrier()
             tCrB.store(mma.partition_B(sB).load())
             for tile in sA:
@@ -76,3 +88,9 @@ def portable_kernel(
         row, column = tCc[i].unpack()
         if (row < m) & (column < n):
             out[batch, row, column] = value if bias is None else value + fx.Float32(bias[column])
+
+
+def _half_block(a: Any, matrix: Any, row: Any, half: Any) -> Any:
+    if isinstance(a, Encoded):
+        return a.half_block(matrix, row, half)
+    return (fx.get_iter(a[row, None, matrix]) + HALF * half).aligned(VECTOR_BYTES).load(fx.T.vec(HALF, fx.BFloat16))

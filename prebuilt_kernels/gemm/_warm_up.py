@@ -10,8 +10,10 @@ import flydsl.compiler as flyc
 
 from ..mx import MXTensor
 from ._api import launch_gemm, make_request
+from ._config import Problem
+from ._gfx950.tiling import choose_tile
 from ._heuristic import choose_config
-from ._launch import describe
+from ._launch import Request, describe
 from ._operands import Activations
 from ._weights import PreshuffledWeight
 
@@ -32,13 +34,16 @@ def warm_up_gemm(a: MXTensor | torch.Tensor, b: MXTensor | PreshuffledWeight, **
         batch = b.shape[0] if len(b.shape) == 3 else 1
         problem = describe(request, activations, out.reshape(batch, -1, out.shape[-1]))
         leading = problem.m // a.shape[-2]  # axes of a that join M
-        sizes = {
-            choose_config(problem._replace(m=leading * m), request.multiprocessors): m
-            for m in range(1, a.shape[-2] + 1)
-        }
+        sizes = {_choice(request, problem._replace(m=leading * m)): m for m in range(1, a.shape[-2] + 1)}
         for m in sizes.values():
             rows = (..., slice(m), slice(None))
             part = MXTensor(a.data[rows], a.scales[rows], a.dtype) if isinstance(a, MXTensor) else a[rows]
             if options.get("out") is not None:
                 options["out"] = out[rows]
             launch_gemm(part, b, **options)
+
+
+def _choice(request: Request, problem: Problem) -> Any:
+    if request.kernel == "gfx950":
+        return choose_tile(problem.batch, problem.m, problem.n, request.multiprocessors)
+    return choose_config(problem, request.multiprocessors)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,11 +14,13 @@ from flydsl.runtime.device import device_properties
 from .._tensors import with_aligned_rows
 from ..mx import MXTensor
 from ..mx._formats import FORMATS
+from . import _gfx950
 from ._fold import VERDICTS, launch_scan
-from ._operands import Packed, Plain
+from ._operands import Packed, Plain, Shuffled, Weights, in_batches
 from ._packing import LINE, PACKET_K, SLAB, WARPGROUP, pack_kernel, packet_lines, unpack
+from ._portable import default_atom
 
-HOPPER = "sm_90a"
+NATIVE = {"sm_90a": "hopper", _gfx950.ARCH: "gfx950"}  # the architectures that have a kernel of their own
 
 
 class PreshuffledWeight:
@@ -27,15 +30,15 @@ class PreshuffledWeight:
         shape, dtype, device: those of the weight.
     """
 
-    def __init__(self, weight: MXTensor, tensors: Plain | Packed) -> None:
+    def __init__(self, weight: MXTensor, tensors: Weights) -> None:
         self.shape, self.dtype, self.device, self._tensors = weight.shape, weight.dtype, weight.device, tensors
 
     def unshuffle(self) -> MXTensor:
         """The weight that this was made from, bit for bit."""
-        tensors = self._tensors
-        parts = (
-            tensors if isinstance(tensors, Plain) else unpack(tensors.packets, FORMATS[self.dtype], *self.shape[-2:])
-        )
+        tensors, form, (n, k) = self._tensors, FORMATS[self.dtype], self.shape[-2:]
+        if isinstance(tensors, Shuffled):
+            tensors = _gfx950.unshuffle(tensors, form, n, k)
+        parts = tensors if isinstance(tensors, Plain) else unpack(tensors.packets, form, n, k)
         data, scales = (part if len(self.shape) == 3 else part[0] for part in parts)
         return MXTensor(data, scales, self.dtype)
 
@@ -55,6 +58,10 @@ def check_weight(b: Any, kinds: Any = MXTensor) -> None:
         raise ValueError(f"b must be [N, K] or [batch, N, K], got the shape {tuple(b.shape)}")
 
 
+def default_kernel(arch: str) -> str:
+    return NATIVE.get(arch) or default_atom(arch)
+
+
 def batched(b: MXTensor) -> Plain:
     return Plain(b.data, b.scales) if b.scales.ndim == 3 else Plain(b.data[None], b.scales[None])
 
@@ -65,9 +72,9 @@ def preshuffle(b: MXTensor) -> PreshuffledWeight:
     Do this once per weight. The result serves :func:`launch_gemm` at every M.
     """
     check_weight(b)
-    plain = batched(b)
-    if device_properties(b.device).target.arch == HOPPER and b.shape.numel():
-        return PreshuffledWeight(b, pack(plain, b.dtype))
+    plain, kernel = batched(b), default_kernel(device_properties(b.device).target.arch)
+    if kernel in PREPARE and b.shape.numel():
+        return PreshuffledWeight(b, PREPARE[kernel](plain, b.dtype))
     return PreshuffledWeight(b, Plain(*(x.clone(memory_format=torch.contiguous_format) for x in plain)))
 
 
@@ -84,6 +91,9 @@ def pack(weights: Plain, dtype: str) -> Packed:
     return packed
 
 
+PREPARE: dict[str, Callable[[Plain, str], Weights]] = {"hopper": pack, "gfx950": _gfx950.shuffle}
+
+
 @flyc.jit
 def _pack(
     data: Any, scales: Any, packets: Any, factors: Any, verdicts: Any, batch: fx.Int32, dtype: fx.Constexpr[str]
@@ -91,14 +101,5 @@ def _pack(
     form = FORMATS[dtype]
     launch_scan(data, scales, form, factors, verdicts)
     slabs, lines, _ = packets.shape.unpack()
-    call = pack_kernel(_in_batches(data, batch), _in_batches(scales, batch), form, packets)
+    call = pack_kernel(in_batches(data, batch), in_batches(scales, batch), form, packets)
     call.launch(grid=slabs * (lines // packet_lines(form)), block=WARPGROUP)
-
-
-def _in_batches(matrix: Any, batch: Any) -> Any:
-    """A traced ``[batch * rows, columns]`` as ``[batch, rows, columns]``."""
-    (total, columns), (step, unit) = matrix.shape.unpack(), matrix.stride.unpack()
-    rows = total // batch
-    return fx.make_view(
-        fx.get_iter(matrix), fx.make_layout((batch, rows, columns), (fx.Int64(rows) * step, step, unit))
-    )

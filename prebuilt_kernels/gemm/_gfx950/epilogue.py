@@ -1,0 +1,48 @@
+"""Storing a wave's sums. Of each 16 by 16 tile, lane ``16 * g + r`` holds four columns of row r, from ``4 * g`` on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import flydsl.compiler as flyc
+import flydsl.expr as fx
+
+from ..._tensors import VECTOR_BYTES
+from .layout import ROWS
+from .tiling import Tiling
+
+
+@flyc.jit
+def store_tile(tiling: Tiling, sums: Any, bias: Any, out: Any, first_row: Any, first_column: Any, lane: Any) -> None:
+    """Wide stores need rows that are aligned to 16 bytes, and a whole number of them long."""
+    (m, n), (count_m, count_n, _), (g, r) = out.shape.unpack(), tiling.counts, divmod(lane, ROWS)
+    columns = [first_column + ROWS * j + 4 * g for j in fx.range_constexpr(count_n)]
+    biases = [] if bias is None else [_four(bias, column, n) for column in columns]
+    for i in fx.range_constexpr(count_m):
+        row, quads = first_row + ROWS * i + r, [sums[None, i, j].load() for j in fx.range_constexpr(count_n)]
+        quads = [(quad + biases[j] if biases else quad).to(out.dtype) for j, quad in enumerate(quads)]
+        pieces = list(zip(columns, quads, strict=True))
+        if tiling.wide_stores and out.dtype.width == 16:
+            start = first_column + ROWS * (g % 2) + 8 * (g // 2)
+            pieces = [(start + ROWS * j, _eight(*quads[j : j + 2])) for j in fx.range_constexpr(0, count_n, 2)]
+        for column, values in pieces:
+            if not tiling.wide_stores:
+                for v, value in enumerate(values):
+                    if (row < m) & (column + v < n):
+                        out[row, column + v] = value
+            elif (row < m) & (column < n):
+                (fx.get_iter(out[row, None]) + column).aligned(VECTOR_BYTES).store(values)
+
+
+def _four(bias: Any, column: Any, n: Any) -> Any:
+    return fx.Vector.from_elements([bias[fx.min(column + v, n - 1)] for v in range(4)], fx.Float32)
+
+
+def _eight(left: Any, right: Any) -> Any:
+    """Eight adjacent values from two adjacent tiles: of the left one where g is even, and of the right where it is odd.
+
+    Lanes that are 16 apart hold adjacent columns, and each gives the other its share of the tile that it does not take.
+    """
+    halves = zip(left.bitcast(fx.Int32), right.bitcast(fx.Int32), strict=True)
+    (p0, q0), (p1, q1) = (fx.rocdl.permlane16_swap(x, y) for x, y in halves)
+    return fx.Vector.from_elements([p0, p1, q0, q1]).bitcast(left.dtype)

@@ -1,0 +1,79 @@
+"""Conversions and packings of single elements, with no block scaling. All are plain torch."""
+
+from __future__ import annotations
+
+import torch
+
+from .._tensors import check_tensor
+from ..mx._formats import FORMATS, NAN_SCALE, Format
+from ..mx._quantize import FLOATS
+
+FP4X2, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
+_HALF_BINADE = 0x400000  # the top fraction bit of an f32
+
+
+def in_groups(name: str, x: torch.Tensor, dtypes: tuple[torch.dtype, ...], size: int) -> torch.Tensor:
+    """``x``, checked, with its last axis cut into groups of ``size``."""
+    check_tensor(name, x, dtypes)
+    if not x.ndim or x.shape[-1] % size:
+        raise ValueError(f"the last axis of {name} must be a multiple of {size}, got the shape {tuple(x.shape)}")
+    return x.unflatten(-1, (x.shape[-1] // size, size))
+
+
+def encode(x: torch.Tensor, form: Format) -> torch.Tensor:
+    """The fp4 or fp6 code of each f32, a byte each: rounded to nearest even, saturating. A NaN becomes a zero."""
+    magnitude = x.abs().nan_to_num().clamp(max=form.largest)
+    binade = (magnitude >= 2).int() + (magnitude >= 4).int()
+    steps = (magnitude * 2**form.fraction_bits / (1 << binade)).round().int()
+    return (steps + (binade << form.fraction_bits) | x.signbit().int() << form.bits - 1).to(torch.uint8)
+
+
+def _decode(codes: torch.Tensor, form: Format) -> torch.Tensor:
+    codes = codes.int()
+    exponent, fraction = codes >> form.fraction_bits & 3, codes % (1 << form.fraction_bits)
+    significand = fraction + ((exponent > 0).int() << form.fraction_bits)
+    magnitude = (significand << exponent.clamp(min=1)).float() / (2 << form.fraction_bits)
+    return torch.where(codes >> form.bits - 1 & 1 > 0, -magnitude, magnitude)
+
+
+def pack_uint4(uint8_data: torch.Tensor) -> torch.Tensor:
+    """Two 4-bit codes to a byte along the last axis, the first in the low nibble."""
+    low, high = in_groups("uint8_data", uint8_data, (torch.uint8,), 2).unbind(-1)
+    return low & 15 | high << 4
+
+
+def pack_fp6_e2m3(x_unpacked: torch.Tensor) -> torch.Tensor:
+    """Four 6-bit codes to three bytes along the last axis, as a little-endian bit string with no padding."""
+    a, b, c, d = (in_groups("x_unpacked", x_unpacked, (torch.uint8,), 4) & 63).unbind(-1)
+    return torch.stack((a | b << 6, b >> 2 | c << 4, c >> 4 | d << 2), -1).flatten(-2)
+
+
+def f32_to_mxfp4(x: torch.Tensor) -> torch.Tensor:
+    """Floats as packed ``float4_e2m1fn_x2``, rounded to nearest even and saturating."""
+    return pack_uint4(encode(in_groups("x", x, FLOATS, 2).flatten(-2).float(), FORMATS["fp4"])).view(FP4X2)
+
+
+def mxfp4_to_f32(x: torch.Tensor) -> torch.Tensor:
+    """The values of packed fp4: two for each byte of the last axis."""
+    pairs = in_groups("x", x, (torch.uint8, FP4X2), 1).view(torch.uint8)
+    return _decode(torch.cat((pairs & 15, pairs >> 4), -1).flatten(-2), FORMATS["fp4"])
+
+
+def fp6_e2m3_to_f32(x_unpacked: torch.Tensor) -> torch.Tensor:
+    """The values of fp6 codes that take a byte each."""
+    check_tensor("x_unpacked", x_unpacked, (torch.uint8,))
+    return _decode(x_unpacked, FORMATS["fp6"])
+
+
+def f32_to_e8m0(x: torch.Tensor) -> torch.Tensor:
+    """The power of two nearest to each magnitude, as ``float8_e8m0fnu``. 1.5 rounds up; Inf and NaN give NaN."""
+    check_tensor("x", x, FLOATS)
+    bits = x.float().view(torch.int32).long() & 0x7FFFFFFF
+    exponent = (bits + _HALF_BINADE >> 23).masked_fill(bits == _HALF_BINADE, 0)  # the one tie that rounds down
+    return exponent.clamp(max=NAN_SCALE).to(torch.uint8).view(E8M0)
+
+
+def e8m0_to_f32(scale_e8m0_biased: torch.Tensor) -> torch.Tensor:
+    """``2 ** (s - 127)`` for each byte ``s``, and NaN for 255."""
+    check_tensor("scale_e8m0_biased", scale_e8m0_biased, (torch.uint8, E8M0))
+    return scale_e8m0_biased.view(E8M0).float()

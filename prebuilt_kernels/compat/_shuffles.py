@@ -1,0 +1,75 @@
+"""FlyDSL's shuffles: permutations of bytes that keep a tensor's shape and type."""
+
+from __future__ import annotations
+
+import torch
+
+from .._tensors import check_tensor
+from ..gemm._gfx950.layout import CHUNK, ROWS, SCALE_COLUMNS, SCALE_ROWS
+from ._elements import E8M0
+
+_PADDED_ROWS = 256
+
+
+def _bytes(name: str, x: torch.Tensor, ranks: tuple[int, ...], rows: int, columns: int) -> torch.Tensor:
+    """The bytes of a matrix or of a batch of them, which must come in whole groups of so many rows and columns."""
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(x).__name__}")
+    if x.ndim not in ranks or x.shape[-2] % rows or x.shape[-1] * x.element_size() % columns:
+        raise ValueError(
+            f"{name} must have {' or '.join(map(str, ranks))} axes, a multiple of {rows} rows, and a multiple of "
+            f"{columns} bytes in a row; got the shape {tuple(x.shape)} of {x.dtype}"
+        )
+    return (x if x.element_size() == 1 else x.contiguous()).view(torch.uint8)
+
+
+def _permuted(x: torch.Tensor, rows: tuple[int, ...], columns: tuple[int, ...], order: tuple[int, ...]) -> torch.Tensor:
+    """A copy of ``x``, cut into the axes (rest, ``*rows``, rest, ``*columns``) and with those put in ``order``."""
+    cut = x.flatten(0, -2).unflatten(1, (-1, *columns)).unflatten(0, (-1, *rows))
+    return cut.permute(order).clone(memory_format=torch.contiguous_format).view(x.shape)
+
+
+def _interleaved(experts: torch.Tensor) -> torch.Tensor:
+    """``[E, N, R]``, with the two halves of N dealt out in turns of 16 rows."""
+    return experts.unflatten(1, (2, -1, ROWS)).transpose(1, 2).flatten(1, 3)
+
+
+def shuffle_weight_w4(src: torch.Tensor, NLane: int, gate_up: bool, moe_gemm: bool) -> torch.Tensor:
+    """Codes ``[N, R]``, or with ``moe_gemm`` ``[E, N, R]``, with the 16-byte chunks of ``NLane`` rows side by side.
+
+    The GEMM takes ``shuffle_weight_w4(b, 16, False, False)``. With ``gate_up`` and ``moe_gemm``, the two halves of each
+    expert's rows are first interleaved, 16 at a time.
+    """
+    if type(NLane) is not int or NLane not in (1, 2, 4, 8, 16, 32, 64):
+        raise ValueError(f"NLane must be a power of two up to 64, got {NLane!r}")
+    interleaves = gate_up and moe_gemm
+    data = _bytes("src", src, (3,) if moe_gemm else (2, 3), max(NLane, 2 * ROWS * bool(interleaves)), CHUNK)
+    return _permuted(_interleaved(data) if interleaves else data, (NLane,), (CHUNK,), (0, 2, 1, 3)).view(src.dtype)
+
+
+def shuffle_weight(x: torch.Tensor, layout: tuple[int, int] = (16, 16), use_int4: bool = False) -> torch.Tensor:
+    """The GEMM's weight shuffle, on the bytes of any dtype. Only the default options are supported."""
+    if tuple(layout) != (16, 16) or use_int4:
+        raise ValueError(f"layout must be (16, 16) and use_int4 false, got {layout!r} and {use_int4!r}")
+    return _permuted(_bytes("x", x, (2, 3), ROWS, CHUNK), (ROWS,), (CHUNK,), (0, 2, 1, 3)).view(x.dtype)
+
+
+def shuffle_scale_w4(src: torch.Tensor, experts_cnt: int, gate_up: bool) -> torch.Tensor:
+    """Scales ``[experts * rows, K/32]``, in groups of 32 rows by 8 columns. It does not pad.
+
+    The GEMM takes ``shuffle_scale_w4(s, 1, False)``. ``gate_up`` is as in :func:`shuffle_weight_w4`.
+    """
+    check_tensor("src", src, (torch.uint8, E8M0))
+    if type(experts_cnt) is not int or experts_cnt < 1:
+        raise ValueError(f"experts_cnt must be a positive int, got {experts_cnt!r}")
+    experts = _bytes("src", src, (2,), experts_cnt * SCALE_ROWS, SCALE_COLUMNS).unflatten(0, (experts_cnt, -1))
+    shuffled = _permuted(_interleaved(experts) if gate_up else experts, (2, ROWS), (2, 4), (0, 3, 5, 2, 4, 1))
+    return shuffled.view(src.shape).view(src.dtype)
+
+
+def e8m0_shuffle(scale: torch.Tensor) -> torch.Tensor:
+    """:func:`shuffle_scale_w4`, after padding with zeros to multiples of 256 rows and 8 columns."""
+    check_tensor("scale", scale, (torch.uint8, E8M0))
+    data = _bytes("scale", scale, (2,), 1, 1)
+    padded = torch.nn.functional.pad(data, (0, -data.shape[1] % SCALE_COLUMNS, 0, -data.shape[0] % _PADDED_ROWS))
+    return shuffle_scale_w4(padded, 1, False).view(scale.dtype)

@@ -35,10 +35,18 @@ def arguments(out, operands, m, n, k, tile, a_dtype, b_dtype):
     names = ("arg_c", "arg_a", "arg_b", "arg_scale_a", "arg_scale_b")
     return {
         **dict(zip(names, map(pointer, (out, *operands)), strict=True)),
-        "i32_m": m, "i32_n": n, "stream": torch.cuda.current_stream() if out.is_cuda else None, "N": n, "K": k,
+        "i32_m": m,
+        "i32_n": n,
+        "stream": torch.cuda.current_stream() if out.is_cuda else None,
+        "N": n,
+        "K": k,
         **dict(zip(("tile_m", "tile_n", "tile_k"), tile, strict=True)),
-        "a_dtype": a_dtype, "out_dtype": "bf16" if out.dtype == torch.bfloat16 else "fp16", "b_dtype": b_dtype,
-        "batch": 1, **dict.fromkeys(STRIDES, -1), "waves_per_eu": 0,
+        "a_dtype": a_dtype,
+        "out_dtype": "bf16" if out.dtype == torch.bfloat16 else "fp16",
+        "b_dtype": b_dtype,
+        "batch": 1,
+        **dict.fromkeys(STRIDES, -1),
+        "waves_per_eu": 0,
     }
 
 

@@ -1,0 +1,35 @@
+"""The gfx950 kernel's machine code: no spills, 16-byte stores, and a main loop no longer than FlyDSL's."""
+
+import re
+
+import pytest
+
+from benchmarks.isa import PEER, assembly, figures
+
+
+def assert_a_lands_while_b_is_in_flight(loop):
+    """Loads end in order. So the last wait may leave open those after the last load into LDS, and should."""
+    loads = [line for line in loop if line.startswith("buffer_load")]
+    later = [line.endswith(" lds") for line in reversed(loads)].index(True)
+    waits = [int(count) for count in re.findall(r"vmcnt\((\d+)\)", " ".join(loop))]
+    assert 0 < min(waits) == waits[-1] <= later
+
+
+@pytest.mark.parametrize("dtype", ["fp4", "fp6", "fp8"])
+@pytest.mark.parametrize("tile", [(64, 128, 128), (128, 256, 256)], ids=str)
+def test_the_code_is_as_lean_as_flydsls(dtype, tile):
+    ours, (m, n, k) = figures(assembly(dtype, tile)), tile
+    assert ours.spills == 0
+    assert ours.stores == {16: m * n * 2 // 256 // 16}  # each element once
+    assert ours.mfmas == m * n * k // (4 * 16 * 16 * 128)  # one tile: the loop is not unrolled
+    assert len(ours.loop) / ours.mfmas <= PEER[dtype, tile].per_mfma
+    assert_a_lands_while_b_is_in_flight(ours.loop)
+
+
+def test_without_async_copies_a_goes_through_registers():
+    text = assembly("fp8", (128, 256, 256), use_async_copy=False)
+    ours = figures(text)
+    assert (ours.spills, ours.stores) == (0, {16: 16})
+    assert sum(line.startswith("ds_write_b128") for line in ours.loop) == 8
+    assert not any(line.endswith(" lds") for line in ours.loop)
+    assert text.count("v_permlane16_swap_b32") == 32

@@ -6,6 +6,7 @@ import tempfile
 
 import pytest
 
+from flydsl.backends.hip.linker import find as find_linker
 from flydsl.runtime.device import device_properties, gpu_count
 
 
@@ -40,3 +41,21 @@ def dumped(tmp_path, monkeypatch):
     monkeypatch.setenv("FLYDSL_DUMP_IR", "1")
     monkeypatch.setenv("FLYDSL_DUMP_DIR", str(tmp_path))
     return lambda kernel, suffix="final_isa.s": max((tmp_path / kernel).glob(f"*{suffix}")).read_text()
+
+
+@pytest.fixture(params=["gfx942", "gfx950"])
+def amd(request, monkeypatch):
+    """Makes the CPU imitate each AMD architecture in turn, and is its name."""
+    monkeypatch.setenv("ARCH", request.param)
+    return request.param
+
+
+@pytest.fixture
+def gfx950(monkeypatch):
+    monkeypatch.setenv("ARCH", "gfx950")
+
+
+@pytest.fixture
+def linker():
+    if not find_linker():
+        pytest.skip("needs ld.lld")

@@ -45,13 +45,9 @@ class Plan(NamedTuple):
     cooperative: bool
 
 
-def _has_tensor_cores(target: Any) -> bool:
-    return target.arch.startswith("sm_")
-
-
 def choose_config(row_bytes: int, target: Any) -> AttentionConfig:
     """``row_bytes`` is the size of one key."""
-    if not _has_tensor_cores(target):
+    if target.is_amd:
         return AttentionConfig(tensor_cores=False, warps=4, blocks=4)
     stages = min(_RING_BYTES, target.max_shared_bytes) // (2 * TILE * row_bytes)
     warps = min(8, stages // 2)
@@ -65,7 +61,7 @@ def make_plan(config: AttentionConfig, dim: int, row_bytes: int, group: int, sch
     cooperative = schedule == "cooperative"  # "auto" splits: only those launches can overlap their neighbours
     if not config.tensor_cores:
         return Plan(False, config.warps, 0, dim, 1 if group == 1 else 4, cooperative)
-    if not _has_tensor_cores(target):
+    if target.is_amd:
         raise ValueError(f"config.tensor_cores needs an NVIDIA GPU, but the target is {target.arch}")
     if (nbytes := config.warps * config.stages * 2 * TILE * row_bytes) > target.max_shared_bytes:
         raise ValueError(f"config needs {nbytes} bytes of shared memory; {target.arch} has {target.max_shared_bytes}")

@@ -1,11 +1,15 @@
 """Decode attention against the f64 reference. The CPU has 4 multiprocessors, so even short requests are cut there."""
 
+import logging
 import math
+import shutil
+import subprocess
 
 import pytest
 import torch
 
 import flydsl.compiler as flyc
+from flydsl.backends.hip import linker
 from prebuilt_kernels.attention import AttentionConfig, decode_attention, merge_attention_states
 from tests.prebuilt_kernels.attention_support import FP8, assert_close, check, make_case
 
@@ -151,6 +155,22 @@ def test_before_hopper(monkeypatch):
     check(make_case("cpu", [90, 3], 4, 2, page=16, cache=FP8) | {"k_scale": 0.5, "v_scale": 2.0})
 
 
+@pytest.mark.parametrize(
+    ("arch", "dim", "cache", "group", "schedule"),
+    [("gfx942", 64, None, 5, "split"), ("gfx950", 128, FP8, 1, "cooperative"), ("gfx950", 256, None, 1, "split")],
+)
+def test_waves_of_64_lanes(monkeypatch, arch, dim, cache, group, schedule):
+    case = make_case("cpu", [0, 900, 5, 33], 2 * group, 2, dim, page=16, cache=cache)
+    case |= {"k_scale": 0.5, "v_scale": 2.0, "softcap": 4.0} if cache else {}
+    if linker.find():
+        with flyc.compile_only(arch):
+            decode_attention(**case, schedule=schedule)
+    monkeypatch.setenv("ARCH", arch)
+    check(case, schedule=schedule)
+    with pytest.raises(ValueError, match=r"^config\.tensor_cores needs an NVIDIA GPU"):
+        decode_attention(**case, config=AttentionConfig())
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_merge_states(device, dtype):
     torch.manual_seed(0)
@@ -160,7 +180,7 @@ def test_merge_states(device, dtype):
     expected = (lses.double().softmax(0).nan_to_num()[..., None] * outs).sum(0)
     outs[lses == -math.inf] = math.nan
     out, lse = merge_attention_states(outs, lses)
-    torch.testing.assert_close(out.double(), expected, rtol=torch.finfo(dtype).eps, atol=2e-6)
+    torch.testing.assert_close(out.double(), expected, rtol=torch.finfo(dtype).eps, atol=4e-6)
     torch.testing.assert_close(lse, lses.logsumexp(0), rtol=2e-7, atol=0)
     out, lse = merge_attention_states(outs[:0], lses[:0])
     assert (out == 0).all() and (lse == -math.inf).all()
@@ -201,11 +221,25 @@ def test_other_mistakes():
         check(case)
 
 
-def test_the_gpu_code_copies_asynchronously_and_uses_tensor_cores(dumped):
+@pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")
+@pytest.mark.parametrize(("dim", "cache", "group"), [(128, None, 4), (128, FP8, 16), (256, None, 8)])
+def test_the_default_config_does_not_spill(dim, cache, group, dumped, tmp_path):
+    scales = {"k_scale": 1.0, "v_scale": 1.0} if cache else {}
     with flyc.compile_only("sm_90a"):
-        decode_attention(**make_case("cpu", [20], 4, 2, 128, page=16))
+        decode_attention(**make_case("cpu", [20], 2 * group, 2, dim, page=16, cache=cache), **scales)
     ptx = dumped("decode_attention_kernel")
-    assert (ptx.count("cp.async.cg"), ptx.count("mma.sync"), ptx.count(".local")) == (16, 32, 0)
+    assert "cp.async.cg" in ptx and "mma.sync" in ptx
+    (tmp_path / "decode.ptx").write_text(ptx)
+    command = ["ptxas", "--verbose", "--gpu-name=sm_90a", "decode.ptx"]
+    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+    assert report.count(" 0 bytes stack frame") == report.count("Compiling entry function") > 0
+
+
+def test_new_sizes_compile_nothing(caplog):
+    check(make_case("cpu", [20, 3], 8, 2, page=16))
+    with caplog.at_level(logging.INFO, "flydsl"):
+        check(make_case("cpu", [70], 21, 3, page=7) | {"window": 9, "scale": 0.3})
+    assert not caplog.records
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ import os
 import re
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -53,17 +53,17 @@ class Figures(NamedTuple):
         return sum(line.startswith("v_mfma") for line in self.loop)
 
 
-def assembly(dtype: str, tile: Tile, use_async_copy: bool = True) -> str:
-    """What ``launch_gemm`` compiles for that tile, with fp4 B and bf16 output. Sizes do not enter into it."""
+def assembly(dtype: str, tile: Tile, use_async_copy: bool = True, weights: str = "fp4", **options: Any) -> str:
+    """What ``launch_gemm`` compiles for that tile and those options. Sizes do not enter into it."""
     tile_m, tile_n, tile_k = tile
     config = GemmConfig(kernel="gfx950", tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, use_async_copy=use_async_copy)
-    a, b = (_uninitialised(256, 512, each) for each in (dtype, "fp4"))
+    a, b = (_uninitialised(256, 512, each) for each in (dtype, weights))
     with tempfile.TemporaryDirectory() as folder:
         with (
             mock.patch.dict(os.environ, ARCH="gfx950", FLYDSL_DUMP_IR="1", FLYDSL_DUMP_DIR=folder),
             flyc.compile_only(),
         ):
-            launch_gemm(a, b, config=config)
+            launch_gemm(a, b, config=config, **options)
         return max(Path(folder, "gfx950_kernel").glob("*final_isa.s")).read_text()
 
 

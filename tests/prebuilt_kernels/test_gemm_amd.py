@@ -1,6 +1,7 @@
 """launch_gemm on the CPU back end imitating AMD: gfx950's kernel in both copy modes, and the portable one on MFMA."""
 
 import dataclasses
+import math
 
 import pytest
 import torch
@@ -9,10 +10,10 @@ from prebuilt_kernels import GemmConfig, MXTensor, compat, launch_gemm, preshuff
 from prebuilt_kernels.gemm import _gfx950
 from prebuilt_kernels.gemm._gfx950.tiling import choose_tile
 from tests.prebuilt_kernels import test_gemm as kernels
+from tests.prebuilt_kernels import test_gemm_accuracy as accuracy
 from tests.prebuilt_kernels import test_gemm_api as api
 from tests.prebuilt_kernels.gemm_support import assert_close, check, encode, exactly, normal, operands
 from tests.prebuilt_kernels.test_gemm import TIGHT
-from tests.prebuilt_kernels.test_gemm_accuracy import DATA
 
 
 @pytest.fixture(autouse=True)
@@ -33,9 +34,9 @@ def native_calls(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("dtype", ["fp4", "fp6"])
+@pytest.mark.parametrize("dtype", ["fp4", "fp6", "fp8"])
 def test_hard_data(small, dtype):
-    for shape_a, shape_b, _ in DATA.values():
+    for shape_a, shape_b, _ in accuracy.DATA.values():
         check(encode(shape_a(normal(12, 2048)), dtype), encode(shape_b(normal(72, 2048)), "fp4"), config=small)
 
 
@@ -96,6 +97,11 @@ def test_a_preshuffled_weight_serves_every_kind_of_activation(native_calls):
     assert len(native_calls) == 2
 
 
+def test_16_bit_activations_keep_their_accuracy():
+    accuracy.test_f16_keeps_all_its_digits("cpu")
+    check(encode(normal(3, 50016).abs(), "bf16"), encode(normal(9, 50016).abs(), "fp4"))
+
+
 def test_gfx942_takes_the_portable_kernel(monkeypatch, dumped):
     monkeypatch.setenv("ARCH", "gfx942")
     a, b = operands(70, 67, 96, "fp6", "fp8", device="cpu", batch=(2,))
@@ -106,13 +112,28 @@ def test_gfx942_takes_the_portable_kernel(monkeypatch, dumped):
             launch_gemm(a, b, config=GemmConfig(kernel=kernel))
 
 
+def sparse(folder, *shape):
+    """Bytes that take no memory until they are touched."""
+    memory = torch.from_file(str(folder / "sparse"), shared=True, size=math.prod(shape), dtype=torch.uint8)
+    (folder / "sparse").unlink()
+    return memory.view(shape)
+
+
+def test_weights_and_an_output_that_span_over_4_gib(tmp_path, native_calls):
+    a, b = operands(3, 16 * 140, 64, device="cpu")
+    weight = preshuffle(b)
+    data = weight._tensors.data
+    far = sparse(tmp_path, 1, 140, 2**25)[..., : data.shape[2]].copy_(data)  # groups as far apart as at the longest K
+    weight._tensors = weight._tensors._replace(data=far)
+    out = sparse(tmp_path, 3, 2**31 + 16).view(torch.float32)[:, : 16 * 140]
+    assert_close(launch_gemm(a, weight, out=out, out_dtype=torch.float32), exactly(a) @ exactly(b).T, TIGHT)
+    assert native_calls
+
+
 @pytest.mark.parametrize(("rows", "pitch", "native"), [(2100, 2**21, True), (3, 2**31 + 16, False)])
 def test_activations_that_span_over_4_gib(rows, pitch, native, native_calls, tmp_path):
-    """The memory is a sparse file, of which only the rows are touched."""
     a, b = operands(rows, 8, 64, device="cpu")
-    memory = torch.from_file(str(tmp_path / "sparse"), shared=True, size=rows * pitch, dtype=torch.uint8)
-    far = MXTensor(memory.view(rows, pitch)[:, :32].copy_(a.data), a.scales, "fp4")
-    (tmp_path / "sparse").unlink()
+    far = MXTensor(sparse(tmp_path, rows, pitch)[:, :32].copy_(a.data), a.scales, "fp4")
     check(far, b, bound=TIGHT, config=GemmConfig(kernel="gfx950", tile_m=32))
     assert bool(native_calls) == native
 

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 
 from benchmarks.isa import PEER, assembly, figures
 
@@ -33,3 +34,10 @@ def test_without_async_copies_a_goes_through_registers():
     assert sum(line.startswith("ds_write_b128") for line in ours.loop) == 8
     assert not any(line.endswith(" lds") for line in ours.loop)
     assert text.count("v_permlane16_swap_b32") == 32
+
+
+def test_the_heaviest_default_neither_spills_nor_loops_around_its_loads():
+    """fp8 by fp8, with a bias and narrow stores. A descriptor in vector registers would need those loops."""
+    out = torch.empty(256, 257, dtype=torch.bfloat16)[:, :256]
+    ours = figures(assembly("fp8", (128, 256, 256), False, "fp8", bias=torch.empty(256), out=out))
+    assert (ours.spills, ours.stores, ours.mfmas) == (0, {2: 128}, 64)

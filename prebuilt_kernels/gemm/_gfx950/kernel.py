@@ -27,6 +27,8 @@ def gfx950_kernel(tiling: Tiling, a: Any, a_scales: Any, b: Any, b_scales: Any, 
     _, m, n = out.shape.unpack()
     rest, tile_m = divmod(fx.block_idx.x, fx.ceildiv(m, tiling.m))
     batch, tile_n = divmod(rest, fx.ceildiv(n, tiling.n))
+    # Divisions may end up in vector registers, and a descriptor made there would cost a loop around each load.
+    batch, tile_m, tile_n = (fx.rocdl.readfirstlane(fx.Int32, x) for x in (batch, tile_m, tile_n))
     wave, lane = fx.warp_idx(), fx.thread_idx.x & WAVE - 1
     first_row, first_column = tile_m * tiling.m, tile_n * tiling.n + wave * (tiling.n // WAVES)
 

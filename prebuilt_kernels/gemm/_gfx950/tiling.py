@@ -16,7 +16,7 @@ _SHARED_BYTES, _REGISTERS, _SPARE_REGISTERS = 160 << 10, 512, 64
 MAX_PITCH, _MAX_TILE = 1 << 21, 512
 OUT_OF_RANGE = MAX_PITCH * _MAX_TILE
 
-# (tile_m, tile_n), from the most reuse to the most blocks. All fit two waves to a SIMD with fp4 operands.
+# (tile_m, tile_n), from the most reuse to the most blocks.
 _TILES = ((128, 256), (64, 256), (64, 128), (32, 128))
 
 

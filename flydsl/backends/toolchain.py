@@ -91,9 +91,9 @@ def assembly(module: Any, machine: Any) -> str:
         return machine.emit_assembly(module)
 
 
-def object_file(module: Any, machine: Any) -> bytes:
+def bitcode_of(module: Any) -> bytes:
     with _lock:
-        return machine.emit_object(module)
+        return module.as_bitcode()
 
 
 def native_object(

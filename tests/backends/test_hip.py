@@ -16,6 +16,7 @@ import flydsl.compiler as flyc
 import flydsl.expr as fx
 from flydsl.backends import hip
 from flydsl.backends.hip import driver, linker, maths
+from flydsl.isa.wave import PermlaneSwap
 from flydsl.runtime.device import get_rocm_arch, gpu_count
 from tests.expr.one_kernel import launch
 
@@ -75,6 +76,15 @@ def test_no_linker(monkeypatch):
         @launch(torch.zeros(1))
         def kernel(x):
             x[0] = 1
+
+
+def test_the_process_outlives_an_error_in_code_generation(monkeypatch):
+    monkeypatch.setattr(PermlaneSwap, "only", None)  # LLVM aborts on it for gfx942
+    with flyc.compile_only("gfx942"), pytest.raises(flydsl.CompileError, match="LLVM cannot compile swap for gfx942"):
+
+        @launch(torch.zeros(2))
+        def swap(x):
+            x[0], x[1] = fx.rocdl.permlane16_swap(x[0], x[1])
 
 
 def test_a_back_end_has_its_vendor_s_architectures():

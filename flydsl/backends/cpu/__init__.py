@@ -40,7 +40,7 @@ def _dump_imitated(kernels: Sequence[Op], target: GPUTarget, options: Options, d
         generate_ptx(kernels, target, options, dump)
         return
     try:
-        amdgpu.generate(kernels, target, options, dump)
+        amdgpu.generate(kernels, target, options, dump, only_dump=True)
     except CompileError as error:  # what prints can still be debugged here
         dump("final_isa.s", f"; {error}\n")
 

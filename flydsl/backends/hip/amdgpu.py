@@ -1,5 +1,6 @@
 """Kernels as AMDGPU code."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from .. import bitcode, toolchain
 from ..backend import Dump
 from ..emitter import emit_function, parameter_types
 from ..lowering import Lowering, llvm_type
-from . import maths
+from . import codegen, maths
 
 _SHARED = f"@shared_memory = external addrspace(3) global [0 x i8], align {SHARED_ALIGNMENT}"
 # Version 5 is the newest that every linker from LLVM 15 on reads, and the offsets below are its hidden arguments'.
@@ -22,21 +23,28 @@ _VERSION = '!llvm.module.flags = !{!0}\n!0 = !{i32 1, !"amdhsa_code_object_versi
 _HIDDEN = {"grid_dim": ("i32", 0, 4), "block_dim": ("i16", 12, 2)}  # type, offset and stride
 
 
-def generate(kernels: Sequence[Op], target: GPUTarget, options: Options, dump: Dump | None) -> bytes:
+def generate(
+    kernels: Sequence[Op], target: GPUTarget, options: Options, dump: Dump | None, only_dump: bool = False
+) -> bytes:
     """The relocatable object of some kernels."""
     module = Module()
     for kernel in kernels:
         with _Kernel(module, kernel) as code:
             emit_function(kernel, code, code.arguments)
-    processor, level = ("amdgcn-amd-amdhsa", target.arch, ""), 3 if options.opt_level > 1 else 1
-    machine = toolchain.target_machine(*processor, level, reloc="pic", codemodel="default")
+    processor, level = (codegen.TRIPLE, target.arch, ""), 3 if options.opt_level > 1 else 1
+    machine = toolchain.target_machine(*processor, level, **codegen.MODELS)
     libraries = [*bitcode.linked(kernels, processor), *maths.libraries(module, target)]
     optimized = toolchain.optimize(str(module) + _VERSION, machine, level, libraries)
-    if dump:
-        dump("device.ll", str(module))
-        dump("device_optimized.ll", str(optimized))
-        dump("final_isa.s", toolchain.assembly(optimized.clone(), machine))  # generating code alters a module
-    return toolchain.object_file(optimized, machine)
+    emit = functools.partial(codegen.emit, toolchain.bitcode_of(optimized), target.arch, level)
+    try:
+        if dump:
+            dump("device.ll", str(module))
+            dump("device_optimized.ll", str(optimized))
+            dump("final_isa.s", emit(as_text=True).decode())
+        return b"" if only_dump else emit(as_text=False)
+    except RuntimeError as error:
+        names = " or ".join(kernel.get("sym_name") for kernel in kernels)
+        raise CompileError(f"{kernels[0].site}: LLVM cannot compile {names} for {target.arch}: {error}") from None
 
 
 class _Kernel(Lowering, Amdgpu):
@@ -58,6 +66,11 @@ class _Kernel(Lowering, Amdgpu):
         self._entry.append(f"  {name}.stack = alloca {type}, align {align}, addrspace(5)")
         self._entry.append(f"  {name} = addrspacecast ptr addrspace(5) {name}.stack to ptr")
         return Val(self, "ptr", name)
+
+    def intrinsic(self, name: str, *arguments: Val, flags: str = "") -> Val:
+        if name == "copysign":  # or LLVM may narrow it to a bf16 with the sign of an f16, which it cannot select
+            arguments = arguments[0], super().intrinsic("arithmetic.fence", arguments[1])
+        return super().intrinsic(name, *arguments, flags=flags)
 
     def instruction(self, instruction: Instruction, operands: Sequence[Val]) -> Results:
         return instruction.amdgpu(self, *operands)

@@ -1,4 +1,4 @@
-"""The examples of the manual's pages on values, tensors and threads."""
+"""The examples of the manual's pages on values, tensors, threads and AMD."""
 
 import doctest
 import re
@@ -26,3 +26,7 @@ def test_the_self_checking_script_passes(page, tmp_path):
     script.write_text(first_block(page, "python"))
     assert "\nassert " in script.read_text()
     runpy.run_path(str(script))
+
+
+def test_the_script_for_amd_passes(amd, tmp_path):
+    test_the_self_checking_script_passes("amd.md", tmp_path)

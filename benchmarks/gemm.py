@@ -34,7 +34,11 @@ SUITES: dict[str, list[Shape]] = {
 _SLAB_VALUES = 1 << 27  # dequantising takes several times the memory of its result, so it goes in slabs
 
 
-def _dequantized(x: Any) -> torch.Tensor:
+def problem_of(shape: Shape, format: str) -> Problem:
+    return Problem(1, *shape, weights="fp4", planes=1, may_fold=format in ("fp4", "fp6"), staged_bytes=2)
+
+
+def dequantized(x: Any) -> torch.Tensor:
     if not isinstance(x, MXTensor):
         return x
     rows = max(1, _SLAB_VALUES // x.shape[1])
@@ -49,7 +53,7 @@ def _copies(x: Any, count: int) -> list[Any]:
     return [x, *(clone() for _ in range(count - 1))]
 
 
-def _check(name: str, out: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
+def check(name: str, out: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> None:
     """Sampled rows and columns against f64, to within bf16's rounding."""
     rows, columns = (torch.linspace(0, size - 1, min(size, 128), device="cuda").long() for size in out.shape)
     reference = a[rows].double() @ b[columns].double().T
@@ -63,7 +67,7 @@ def measure(shape: Shape, format: str, b: MXTensor, wide_b: torch.Tensor, suite:
     m, n, k = shape
     a: Any = torch.randn(m, k, device="cuda", dtype=torch.bfloat16)
     a = a if format == "bf16" else quantize_mx(a, format)
-    wide_a, out = _dequantized(a), torch.empty(m, n, device="cuda", dtype=torch.bfloat16)
+    wide_a, out = dequantized(a), torch.empty(m, n, device="cuda", dtype=torch.bfloat16)
     few, many = copies_for(2 * (m + n) * k), copies_for((m + n) * k // 2)
     wide_as, wide_bs = _copies(wide_a, few), _copies(wide_b, few)
     activations, weights = _copies(a, many), [preshuffle(b) for _ in range(many)]
@@ -72,8 +76,7 @@ def measure(shape: Shape, format: str, b: MXTensor, wide_b: torch.Tensor, suite:
         "ours": (lambda i: launch_gemm(activations[i], weights[i], out=out), many),
     }
     if suite == "stores":
-        problem = Problem(1, m, n, k, "fp4", 1, format in ("fp4", "fp6"), out.element_size())
-        config = choose_config(problem, torch.cuda.get_device_properties().multi_processor_count)
+        config = choose_config(problem_of(shape, format), torch.cuda.get_device_properties().multi_processor_count)
         narrow = dataclasses.replace(config, wide_stores=False)
         contenders["narrow stores"] = (lambda i: launch_gemm(activations[i], weights[i], out=out, config=narrow), many)
     if suite == "batch" and options.peers:
@@ -81,7 +84,7 @@ def measure(shape: Shape, format: str, b: MXTensor, wide_b: torch.Tensor, suite:
         contenders |= {name: (call, many) for name, call in peers.items()}
     for name, (call, _) in contenders.items():
         out.fill_(torch.nan)
-        _check(name, call(0), wide_a, wide_b)
+        check(name, call(0), wide_a, wide_b)
     return compare(contenders, options.bursts)
 
 
@@ -118,7 +121,7 @@ def main(argv: list[str]) -> None:
         rows = results[suite] = []
         for shape in SUITES[suite]:
             b = quantize_mx(torch.randn(shape[1:], device="cuda", dtype=torch.bfloat16), "fp4")
-            wide_b = _dequantized(b)
+            wide_b = dequantized(b)
             for format in options.formats:
                 times = measure(shape, format, b, wide_b, suite, options)
                 rows.append({"shape": shape, "format": format, "times": times})

@@ -12,7 +12,7 @@ from typing import Any
 import flydsl.compiler as flyc
 import flydsl.expr as fx
 
-from ..gemm._overlap import launch_overlapped, wait_for_inputs
+from .._overlap import launch_overlapped, wait_for_inputs
 from . import _portable, _tensor_cores
 from ._config import Plan
 from ._division import find_share, read_request

@@ -53,7 +53,6 @@ class GemmConfig:
     wide_stores: bool = True
     tile_k: int = 256
     use_async_copy: bool = True
-    variant: int = 0
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -95,7 +94,6 @@ def make_plan(config: GemmConfig, problem: Problem) -> Plan:
         folds=config.fold and problem.may_fold,
         long=problem.k > LONG_K * config.split_k,
         staged_bytes=problem.staged_bytes * config.wide_stores,
-        variant=config.variant,
     )
     if not plan.fits_registers:
         raise ValueError(f"config needs more registers than a thread can have: {config}")

@@ -21,9 +21,9 @@ from typing import Any
 import flydsl.compiler as flyc
 import flydsl.expr as fx
 
+from .._overlap import launch_overlapped, wait_for_inputs
 from ..mx._decode import load_half_block
 from ..mx._formats import BLOCK, NAN_SCALE, SCALE_BIAS, Format
-from ._overlap import launch_overlapped, wait_for_inputs
 
 VERDICTS = 128  # blocks in the scan, each of which writes a byte: a warp reads them all in one load
 _WARPS, _LANES = 16, 32

@@ -15,7 +15,8 @@ _TILES = (
 )  # fmt: skip
 _SPLITS = (1, 2, 3, 4, 6, 8)
 
-# In cycles of a multiprocessor.
+# In cycles of a multiprocessor, from instruction counts and data sheets. `python -m benchmarks gemm_configs` sets the
+# estimates beside measurements.
 _DECODE = {"bf16": 120, "e4m3": 50}  # for a packet
 _L2_BYTES, _DRAM_BYTES = 36, 1750  # that reach one multiprocessor, and all of them, in a cycle
 _TILE_START, _OUTPUT, _SPLIT, _SCAN = 1000, 0.07, 1500, 3500
@@ -23,7 +24,7 @@ _FOLDED_EFFICIENCY = 0.8
 _STRANDED = 0.1  # the share of multiprocessors that clusters of more than two leave without work
 
 
-def _candidates(problem: Problem, multiprocessors: int) -> Iterator[GemmConfig]:
+def candidates(problem: Problem, multiprocessors: int) -> Iterator[GemmConfig]:
     for tile_m, tile_n, warpgroups, stage_k in _TILES:
         for split_k in _SPLITS:
             if split_k == 1 or tiles(problem, tile_m, tile_n) * split_k <= 2 * multiprocessors:
@@ -62,4 +63,4 @@ def choose_config(problem: Problem, multiprocessors: int) -> GemmConfig:
 
 @functools.lru_cache(maxsize=4096)
 def _choose(problem: Problem, multiprocessors: int) -> GemmConfig:
-    return min(_candidates(problem, multiprocessors), key=lambda config: estimate(config, problem, multiprocessors))
+    return min(candidates(problem, multiprocessors), key=lambda config: estimate(config, problem, multiprocessors))

@@ -12,6 +12,7 @@ import flydsl.compiler as flyc
 import flydsl.expr as fx
 from flydsl.expr import nvvm
 
+from .._overlap import wait_for_inputs
 from ._epilogue import Epilogue, Output, Tile, make_output_atom
 from ._fold import all_fold
 from ._mainloop import multiply_bf16, multiply_bf16_long, multiply_e4m3
@@ -92,9 +93,7 @@ def hopper_kernel(schedule: Schedule, inputs: Inputs, output: Output, verdicts: 
     if fx.thread_idx.x == plan.consumers:
         _prefetch(schedule, inputs)
     ring = Ring(plan)
-    if not plan.variant & 1:
-        nvvm.launch_dependents()
-    nvvm.grid_dependency_wait()
+    wait_for_inputs()
     if plan.folds and all_fold(verdicts):
         _take_roles(schedule, inputs, output, ring, spill, folded=True)
     else:
@@ -128,11 +127,8 @@ def _prefetch(schedule: Schedule, inputs: Inputs) -> None:
             atom.prefetch()
     per_stage, (first, last) = plan.packets(plan.folds), schedule.stages(plan.folds)
     tile = schedule.tile(fx.block_idx.y)
-    if not plan.variant & 2:
-        for packet in range(
-            first * per_stage, fx.min(first + plan.stages // (2 if plan.variant & 4 else 1), last) * per_stage
-        ):
-            inputs.weights.prefetch(_weights_at(schedule, inputs.weights, tile, packet))
+    for packet in range(first * per_stage, fx.min(first + plan.stages, last) * per_stage):
+        inputs.weights.prefetch(_weights_at(schedule, inputs.weights, tile, packet))
 
 
 @flyc.jit
@@ -148,9 +144,7 @@ def _produce(schedule: Schedule, inputs: Inputs, ring: Ring, folded: bool) -> No
             full = ring.pipeline.acquire(state, nbytes)
             for i in fx.range_constexpr(per_stage):
                 box = _weights_at(schedule, inputs.weights, tile, step * per_stage + i)
-                fx.copy(
-                    inputs.weights, box, ring.box(state.stage, i), mbarrier=full, evict_first=bool(plan.variant & 8)
-                )
+                fx.copy(inputs.weights, box, ring.box(state.stage, i), mbarrier=full)
             for i in fx.range_constexpr(plan.panels):
                 k = step * per_stage * PACKET_K + i // plan.planes * width
                 box = tma.box_at(tile.token, k, i % plan.planes * schedule.batch + tile.batch)

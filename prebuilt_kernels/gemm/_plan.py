@@ -9,7 +9,7 @@ from ._packing import LINE, SLAB, WARPGROUP, packet_lines
 
 SHARED_BYTES = 227 * 1024
 _RESERVED = 2048  # for barriers and alignment, and the 1 KiB that the driver keeps for each block
-LONG_K = 16384  # the tensor cores' f32 sums round toward zero; over this many values that costs about 1e-4
+LONG_K = 16384  # the tensor cores' f32 sums round toward zero; this many values should lose under 2e-4
 
 
 class Plan(NamedTuple):
@@ -29,7 +29,6 @@ class Plan(NamedTuple):
     folds: bool  # whether the fp8 loop is there beside the bf16 one
     long: bool  # whether a block's share of K may exceed LONG_K
     staged_bytes: int  # of an output element, if the output goes through shared memory and TMA; else 0
-    variant: int = 0
 
     @property
     def form(self) -> Format:

@@ -7,11 +7,11 @@ from typing import Any
 import flydsl.compiler as flyc
 import flydsl.expr as fx
 
+from .._overlap import launch_overlapped, wait_for_inputs
 from .._tensors import VECTOR_BYTES
 from ..mx._decode import BOTH, HALF, load_half_block, place, power_of_two, unbias
 from ..mx._formats import SCALE_BIAS, Format
 from ._fold import all_fold, headroom, top_scale
-from ._overlap import launch_overlapped, wait_for_inputs
 
 _THREADS = 256
 

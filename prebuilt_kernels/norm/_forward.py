@@ -8,7 +8,7 @@ import flydsl.compiler as flyc
 import flydsl.expr as fx
 from flydsl.expr import nvvm
 
-from ..gemm._overlap import launch_overlapped, wait_for_inputs
+from .._overlap import launch_overlapped, wait_for_inputs
 from ._config import Config
 from ._rows import Held, Part, make_row_sum, sum_row
 

@@ -1,4 +1,4 @@
-"""Dependent launch, where the target has it: each kernel of a product starts while the one before it is ending."""
+"""Dependent launch, where the target has it: a kernel starts while the one before it is ending."""
 
 from typing import Any
 

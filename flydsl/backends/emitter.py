@@ -196,7 +196,7 @@ def _intrinsic(e: _Emitter, op: Op, *operands: Val) -> Val:
 @_rule("math.fma")
 def _fma(e: _Emitter, op: Op, *operands: Val) -> Val:
     element = element_of(operands[0].type)
-    if bits_of(element) > 16 or e.code.has_16_bit_fma:
+    if bits_of(element) > 16 or element in e.code.narrow_fmas:
         return e.code.intrinsic("fma", *operands, flags=_flags(op))
     # In f64 the product is exact, and so is the sum's error. With them, round to odd in f32.
     a, b, c = (operand.to("float").to("double") for operand in operands)

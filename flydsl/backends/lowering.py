@@ -37,7 +37,7 @@ class Lowering(Code):
     """A function being emitted. The defaults suit code that runs on the host."""
 
     op: Op  # the operation being emitted
-    has_16_bit_fma = False  # in hardware; LLVM's stand-in rounds twice
+    narrow_fmas: tuple[str, ...] = ()  # the 16-bit types that have one in hardware; LLVM's stand-in rounds twice
     root: Val | None = None  # the argument that its address was derived from, where that is known
     _accesses = 0
 

@@ -43,7 +43,7 @@ def generate_ptx(kernels: Sequence[Op], target: GPUTarget, options: Options, dum
 
 
 class _Kernel(Lowering, Ptx):
-    has_16_bit_fma = True
+    narrow_fmas = "half", "bfloat"
 
     def __init__(self, module: Module, kernel: Op, debug_info: bool) -> None:
         parameters = [_TENSOR_MAP if type == types.TENSOR_MAP else llvm_type(type) for type in parameter_types(kernel)]

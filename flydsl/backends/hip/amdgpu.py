@@ -7,7 +7,7 @@ from typing import Any
 
 from ...environment import Options
 from ...errors import CompileError
-from ...ir.llvm import Module, Val
+from ...ir.llvm import Module, Val, element_of
 from ...ir.reader import Op
 from ...ir.target import MAX_BLOCK_THREADS, SHARED_ALIGNMENT, GPUTarget
 from ...isa.instruction import Amdgpu, Instruction, Results
@@ -48,6 +48,8 @@ def generate(
 
 
 class _Kernel(Lowering, Amdgpu):
+    narrow_fmas = ("half",)
+
     def __init__(self, module: Module, kernel: Op) -> None:
         self.op, self._block = kernel, kernel.get("fly.block")
         # LLVM budgets registers for the largest block that it is told of.
@@ -68,8 +70,9 @@ class _Kernel(Lowering, Amdgpu):
         return Val(self, "ptr", name)
 
     def intrinsic(self, name: str, *arguments: Val, flags: str = "") -> Val:
-        if name == "copysign":  # or LLVM may narrow it to a bf16 with the sign of an f16, which it cannot select
-            arguments = arguments[0], super().intrinsic("arithmetic.fence", arguments[1])
+        if name == "copysign" and element_of(arguments[0].type) == "float":
+            # Or LLVM may narrow it to a bf16 with the sign of an f16, which it cannot select.
+            arguments = arguments[0], super().intrinsic("canonicalize", arguments[1])
         return super().intrinsic(name, *arguments, flags=flags)
 
     def instruction(self, instruction: Instruction, operands: Sequence[Val]) -> Results:

@@ -170,6 +170,18 @@ def test_common_maths_needs_no_library(amd, dumped, monkeypatch):
     assert all(f"v_{name}_f32" in dumped("common") for name in ("exp", "log", "sqrt"))
 
 
+def test_16_bit_floats(amd, dumped):
+    x, y = torch.tensor([3, 5, 7, -1 - 2**-10], dtype=torch.float16), torch.zeros(1, dtype=torch.bfloat16)
+
+    @launch(x, y)
+    def halves(x, y):
+        x[0] = fx.fma(x[0], x[1], x[2])
+        y[0] = x[3].to(fx.BFloat16, rounding_mode=fx.RoundingMode.downward)
+
+    assert x[0] == 22 and y[0] == -1 - 2**-7
+    assert "v_fma_f16" in dumped("halves")
+
+
 @pytest.mark.parametrize(
     ("body", "error", "message"),
     [

@@ -9,8 +9,9 @@ from ...isa.instruction import WAVE
 from ...layout import Layout, recast_layout
 from ..copy_atom import CopyOp, _preset, check_same_width
 from ..enum import AddressSpace
+from ..math import isfinite
 from ..mma_atom import MmaOp
-from ..numeric import Float32, Int32, NumericMeta, as_numeric
+from ..numeric import BFloat16, Float32, Int16, Int32, NumericMeta, as_numeric
 from ..nvvm.operands import address_in, static_count
 from ..pointer import recast_iter
 from ..tensor import Tensor
@@ -22,7 +23,7 @@ from .mfma import FORMATS, accumulator_layout, as_words, multiply, operand_layou
 __all__ = [
     "BufferLoadAsyncLDS", "BufferLoadAsyncLDS32b", "BufferLoadAsyncLDS96b", "BufferLoadAsyncLDS128b",
     "GlobalLoadAsyncLDS", "GlobalLoadAsyncLDS32b", "GlobalLoadAsyncLDS96b", "GlobalLoadAsyncLDS128b", "LDSReadTrans",
-    "MFMAScale", "MFMA_Scale",
+    "MFMAScale", "MFMA_Scale", "cvt_sr_f32_to_bf16",
 ]  # fmt: skip
 
 _SCALED = [dtype for dtype, name in FORMATS.items() if mfma.FORMATS[name].scaled_code is not None]
@@ -127,6 +128,17 @@ class LDSReadTrans(CopyOp):
         instruction = wave.ReadTransposed(self.trans_granularity, self.bit_size // 32)
         (words,) = instruction(address_in(AddressSpace.Shared, src._pointer_at(), self))
         recast_iter(Int32, dst._pointer_at()).store(Vector(words, None, Int32))
+
+
+def cvt_sr_f32_to_bf16(x: Any, rand: Any) -> Any:
+    """Round a ``Float32`` to ``BFloat16`` stochastically: away from zero as often as it is near that neighbour.
+
+    The high 16 of the 32 random bits are added to the bits that are dropped. This is integer arithmetic on every
+    target, so the same ``rand`` need not give the same result as gfx950's own instruction.
+    """
+    x, rand = as_numeric(x).to(Float32), as_numeric(rand).to(Int32)
+    rounded = (x.bitcast(Int32) + (rand >> 16 & 0xFFFF) >> 16).to(Int16).bitcast(BFloat16)
+    return isfinite(x).select(rounded, x.to(BFloat16))
 
 
 MFMAScale = MFMA_Scale

@@ -20,6 +20,7 @@ LAYERS = [  # from the bottom up; the parts of flydsl in one layer may import ea
     {"runtime"},
     {"compiler"},
     {"autotune", "viz", "extension"},
+    {"__main__"},
 ]
 HEIGHT = {part: height for height, parts in enumerate(LAYERS) for part in parts}
 LAZY_ALIASES = {"flydsl.extension.coop", "flydsl.extension.random"}

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flydsl.compiler as flyc
-from prebuilt_kernels import launch_gemm, preshuffle
+from prebuilt_kernels import MXTensor, launch_gemm, preshuffle, quantize_mx
 from prebuilt_kernels.gemm._config import Problem, make_plan, tiles
 from prebuilt_kernels.gemm._heuristic import choose_config
 from tests.prebuilt_kernels.gemm_support import operands
@@ -58,3 +58,19 @@ def test_ptxas_neither_spills_nor_serialises_wgmma(m, dtype, dumped, tmp_path):
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
     assert "Potential Performance Loss" not in report
     assert report.count(" 0 bytes spill stores") == report.count("Compiling entry function") > 0
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+def test_tensors_past_32_bits_compile(arch):
+    """Their extents are Int64, so they have code of their own. Nothing here touches their memory."""
+
+    def untouched(rows, k):
+        return MXTensor(*(torch.empty(rows, k // n, dtype=torch.uint8) for n in (2, 32)), "fp4")
+
+    with flyc.compile_only(arch):
+        assert launch_gemm(untouched(66000, 64), untouched(33000, 64)).numel() > 2**31
+        wide = torch.empty(2**16, 2**15, dtype=torch.bfloat16)
+        assert quantize_mx(wide, "fp6").data.numel() == 2**31
+        assert launch_gemm(wide, untouched(64, 2**15)).shape == (2**16, 64)
+        if arch == "sm_90a":
+            assert launch_gemm(untouched(256, 2**19), preshuffle(untouched(2**13, 2**19))).shape == (256, 2**13)

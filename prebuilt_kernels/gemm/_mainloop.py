@@ -65,16 +65,13 @@ def multiply_bf16(sums: Any, ring: Ring, state: Any, count: Any) -> Any:
 def multiply_bf16_long(sums: Any, ring: Ring, state: Any, count: Any, spill: Any) -> Any:
     """The same, adding the sums to this thread's ``spill`` in global memory every ``LONG_K`` values."""
     stretch = LONG_K // (PACKET_K * ring.plan.packets(False))
-    quads = fx.make_view(fx.get_iter(sums), fx.make_ordered_layout((4, fx.size(sums) // 4), 0))
     for start in range(0, count, stretch):
+        sums.fill(0)
         state = multiply_bf16(sums, ring, state, fx.min(stretch, count - start))
-        last = start + stretch >= count
-        for i in fx.range_constexpr(fx.size(sums) // 4):
-            total = quads[None, i].load()
-            if start > 0:
-                total += spill[None, i].load()
-            spill[None, i] = total
-            quads[None, i] = last.select(total, 0.0)
+        if start > 0:
+            sums.store(sums.load() + spill.load().reshape(sums.shape))
+        if start + stretch < count:
+            spill.store(sums.load())
     return state
 
 

@@ -46,10 +46,13 @@ def test_all_batch_sizes_share_a_few_configs():
 
 
 @pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")
-@pytest.mark.parametrize(("m", "dtype"), [(1, "fp8"), (64, "bf16"), (128, "fp6"), (512, "fp4"), (8192, "fp4")])
-def test_ptxas_neither_spills_nor_serialises_wgmma(m, dtype, dumped, tmp_path):
-    config = choose_config(problem(m, may_fold=dtype in ("fp4", "fp6")), H100)
-    a, b = operands(8, 64, 64, dtype, device="cpu")
+@pytest.mark.parametrize(
+    ("m", "k", "dtype"),
+    [(1, 8192, "fp8"), (64, 8192, "bf16"), (128, 8192, "fp6"), (512, 28672, "fp4"), (8192, 8192, "fp4")],
+)
+def test_ptxas_neither_spills_nor_serialises_wgmma(m, k, dtype, dumped, tmp_path):
+    config = choose_config(problem(m, k=k, may_fold=dtype in ("fp4", "fp6")), H100)
+    a, b = operands(8, 64, k, dtype, device="cpu")
     b = preshuffle(b)
     with flyc.compile_only("sm_90a"):
         launch_gemm(a, b, out_dtype=torch.bfloat16, config=config)

@@ -14,6 +14,7 @@ DEFAULT_ARCH = "sm_90a"
 READ_AT_EACH_CALL = (
     "ARCH",
     "COMPILE_ONLY",
+    "FLYDSL_CHECK",
     "FLYDSL_DUMP_IR",
     "FLYDSL_COMPILE_OPT_LEVEL",
     "FLYDSL_COMPILE_BACKEND",
@@ -32,11 +33,12 @@ class Options(NamedTuple):
     opt_level: int
     debug_info: bool
     dump_folder: Path | None
+    check: bool
 
 
 def options() -> Options:
     level = _choice("FLYDSL_COMPILE_OPT_LEVEL", "0", "1", "2", "3") or "2"
-    return Options(int(level), flag("FLYDSL_DEBUG_ENABLE_DEBUG_INFO"), dump_folder())
+    return Options(int(level), flag("FLYDSL_DEBUG_ENABLE_DEBUG_INFO"), dump_folder(), flag("FLYDSL_CHECK"))
 
 
 def flag(name: str, default: bool = False) -> bool:

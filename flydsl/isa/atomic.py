@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..errors import CompileError
 from ..ir.llvm import Val, bits_of, is_float
 from ..ir.target import GPUTarget
-from .instruction import Amdgpu, Instruction, Machine, Ptx, register
+from .instruction import Access, Amdgpu, Instruction, Machine, Ptx, register
 
 _PTX_SCOPES = {
     "": "sys",
@@ -46,9 +46,12 @@ class _Ordered(Instruction):
         space = {"ptr addrspace(1)": ".global", "ptr addrspace(3)": ".shared"}.get(address.type, "")
         return f"{self.ordering}.{self._scope}{space}"
 
-
-def _checked(m: Machine, address: Val, bits: int) -> Val:
-    return m.memory(address, bits // 8, bits // 8)
+    def _checked(self, m: Machine, address: Val, bits: int, *accesses: Access) -> Val:
+        place = m.memory(address, bits // 8, bits // 8)
+        for access in accesses:
+            m.touch(place, bits // 8, access)
+        m.order(self.ordering)
+        return place
 
 
 @register
@@ -85,7 +88,7 @@ class Atomic(_Ordered):
 
     def model(self, m: Machine, address: Val, *values: Val) -> list[Val]:
         type = values[0].type
-        place = _checked(m, address, bits_of(type))
+        place = self._checked(m, address, bits_of(type), Access.ATOMIC_READ, Access.ATOMIC_WRITE)
         if self.operation == "cas":
             pair = m.emit(f"{{{type}, i1}}", f"cmpxchg {place}, {values[0]}, {values[1]} seq_cst seq_cst")
             old = m.emit(type, f"extractvalue {pair}, 0")
@@ -112,7 +115,7 @@ class AtomicLoad(_Ordered):
         return code.emit(f"i{self.bits}", f"load atomic i{self.bits}, {address} {self._llvm()}, align {self.bits // 8}")
 
     def model(self, m: Machine, address: Val) -> Val:
-        place = _checked(m, address, self.bits)
+        place = self._checked(m, address, self.bits, Access.ATOMIC_READ)
         value = m.emit(f"i{self.bits}", f"load atomic i{self.bits}, {place} seq_cst, align {self.bits // 8}")
         m.poll(place, value)
         return value
@@ -131,7 +134,8 @@ class AtomicStore(_Ordered):
 
     def model(self, m: Machine, address: Val, value: Val) -> None:
         bits = bits_of(value.type)
-        m.do(f"store atomic {value}, {_checked(m, address, bits)} seq_cst, align {bits // 8}")
+        place = self._checked(m, address, bits, Access.ATOMIC_WRITE)
+        m.do(f"store atomic {value}, {place} seq_cst, align {bits // 8}")
 
 
 @register
@@ -147,3 +151,4 @@ class Fence(_Ordered):
 
     def model(self, m: Machine) -> None:
         m.do("fence seq_cst")
+        m.order(self.ordering)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ..errors import CompileError
 from ..ir.llvm import Code, Val, bits_of, mangle
 from ..ir.target import GPUTarget
-from .instruction import Amdgpu, Instruction, Machine, Ptx, Queue, register
+from .instruction import Access, Amdgpu, Instruction, Machine, Ptx, Queue, register
 
 _DESCRIPTOR_FLAGS = 0x27000  # 32-bit data, no stride, no swizzle
 
@@ -183,10 +183,10 @@ class BufferLoadToLds(_Access):
 
     def _issue(self, m: Machine, lds: Val, *place: Val) -> None:
         target = m.shared(lds + m.index("lane") * (4 if self.size == 4 else 16), self.size, 4)
-        m.fill(target, 0xFF, self.size)  # undefined until the wait
+        m.fill(m.touch(target, self.size, Access.ASYNC_WRITE), 0xFF, self.size)  # undefined until the wait
         m.defer(Queue.MARKED if self.marked else Queue.VMEM, self._complete, target, *self._checked(m, *place))
         m.commit(Queue.VMEM)
 
     def _complete(self, m: Machine, target: Val, source: Val, valid: Val) -> None:
-        m.fill(target, 0, self.size)
+        m.fill(m.touch(target, self.size, Access.LANDING), 0, self.size)
         m.move(target, source, valid)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..ir.llvm import Val
 from ..ir.types import SHARED
 from . import mbarrier
-from .instruction import Instruction, Machine, Ptx, register, registers
+from .instruction import Access, Instruction, Machine, Ptx, register, registers
 
 
 @register
@@ -69,7 +69,7 @@ class ClusterLoad(Instruction):
         return code.asm(f"ld.shared::cluster{shape}.b32 {outputs}, [${self.words}];", address, results=self.results())
 
     def model(self, m: Machine, address: Val) -> list[Val]:
-        source = m.shared(address, 4 * self.words, 4 * self.words)
+        source = m.touch(m.shared(address, 4 * self.words, 4 * self.words), 4 * self.words, Access.READ)
         return [(source + 4 * i).load("i32") for i in range(self.words)]
 
 
@@ -86,5 +86,5 @@ class ClusterStore(Instruction):
         )
 
     def model(self, m: Machine, address: Val, word: Val, barrier: Val) -> None:
-        m.shared(address, 4, 4).store(word)
+        m.touch(m.shared(address, 4, 4), 4, Access.WRITE).store(word)
         mbarrier.update(m, mbarrier.locate(m, barrier), 0, -4)

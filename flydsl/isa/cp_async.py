@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..ir.llvm import Val
-from .instruction import Instruction, Machine, Ptx, Queue, register
+from .instruction import Access, Instruction, Machine, Ptx, Queue, register
 
 
 @register
@@ -26,11 +26,11 @@ class CpAsync(Instruction):
         with m.when(read > 0):
             m.memory(source, read.to("i64"), self.size)
         target = m.shared(destination, self.size, self.size)
-        m.fill(target, 0xFF, self.size)  # undefined until the wait
+        m.fill(m.touch(target, self.size, Access.ASYNC_WRITE), 0xFF, self.size)  # undefined until the wait
         m.defer(Queue.CP_ASYNC, self._complete, target, source.to("ptr"), read.to("i64"))
 
     def _complete(self, m: Machine, target: Val, source: Val, read: Val) -> None:
-        m.fill(target, 0, self.size)
+        m.fill(m.touch(target, self.size, Access.LANDING), 0, self.size)
         m.move(target, source, read)
 
 

@@ -98,6 +98,17 @@ class Queue(enum.IntEnum):
     MARKED = 4  # AMD's loads into LDS that asyncmark groups
 
 
+class Access(enum.IntEnum):
+    """What an instruction does to memory."""
+
+    READ = 0
+    ATOMIC_READ = 1
+    ATOMIC_WRITE = 2
+    WRITE = 3
+    ASYNC_WRITE = 4  # the start of one
+    LANDING = 5  # and its end
+
+
 class Lanes(ABC):
     """The operands and results of all lanes of a warp, as the model of a warp-wide instruction sees them."""
 
@@ -195,3 +206,21 @@ class Machine(Code, ABC):
     @abstractmethod
     def transfer(self, wakes: Val, body: Callable[..., None], *values: Val) -> None:
         """Run ``body(machine, *values)`` once no thread can go on and one waits for the byte at ``wakes``."""
+
+    # What a model declares about the order of memory. None of it changes what the model computes.
+
+    def touch(self, place: Val, size: Operand, access: Access) -> Val:
+        """The instruction accesses the bytes at this host address, which is returned."""
+        return place
+
+    def signal(self, barrier: Val, ends_phase: Val) -> None:
+        """It counts towards the phase of the mbarrier at this host address."""
+
+    def observe(self, barrier: Val) -> None:
+        """It has seen the end of a phase."""
+
+    def order(self, ordering: str) -> None:
+        """It is an atomic or a fence with this ordering."""
+
+    def fence_proxy(self) -> None:
+        """It makes earlier writes to shared memory visible to TMA and wgmma."""

@@ -7,7 +7,7 @@ row ``l / 4`` at columns ``2 * (l % 4)`` and the next; with ``transpose``, rows 
 from dataclasses import dataclass
 
 from ..ir.llvm import Val
-from .instruction import WARP, Instruction, Lanes, Machine, Ptx, register, registers
+from .instruction import WARP, Access, Instruction, Lanes, Machine, Ptx, register, registers
 from .warp import require_whole_warp
 
 
@@ -19,10 +19,10 @@ class _MatrixMove(Instruction):
     def _mnemonic(self) -> str:
         return f"{self.name}.sync.aligned.m8n8.x{self.count}{'.trans' * self.transpose}.shared.b16"
 
-    def _row(self, m: Machine, address: Val) -> Val:
+    def _row(self, m: Machine, address: Val, access: Access) -> Val:
         row = m.variable("ptr", 0)
         with m.when(m.index("lane") < 8 * self.count):
-            row.set(m.shared(address, 16, 16))
+            row.set(m.touch(m.shared(address, 16, 16), 16, access))
         return row.get()
 
     def _element(self, lanes: Lanes, matrix: int, lane: Val, half: int) -> Val:
@@ -45,7 +45,7 @@ class LoadMatrix(_MatrixMove):
         return code.asm(text, address, results=self.results())
 
     def model(self, m: Machine, address: Val) -> list[Val]:
-        return m.collective(self._load, [self._row(m, address)], results=self.count)
+        return m.collective(self._load, [self._row(m, address, Access.READ)], results=self.count)
 
     def _load(self, m: Machine, lanes: Lanes) -> None:
         require_whole_warp(m, lanes, self.name)
@@ -64,7 +64,7 @@ class StoreMatrix(_MatrixMove):
         code.asm(f"{self._mnemonic()} [$0], {registers(1, self.count)};", address, *words)
 
     def model(self, m: Machine, address: Val, *words: Val) -> None:
-        m.collective(self._store, [self._row(m, address), *words])
+        m.collective(self._store, [self._row(m, address, Access.WRITE), *words])
 
     def _store(self, m: Machine, lanes: Lanes) -> None:
         require_whole_warp(m, lanes, self.name)

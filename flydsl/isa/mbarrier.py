@@ -7,14 +7,14 @@ arrivals that each phase expects (16 bits), those still missing (16 bits), and t
 from dataclasses import dataclass
 
 from ..ir.llvm import Operand, Val
-from .instruction import Instruction, Machine, Ptx, register
+from .instruction import Access, Instruction, Machine, Ptx, register
 
 _PHASE_0 = 0xA0  # an unlikely byte, so that an uninitialised barrier shows
 
 
 def locate(m: Machine, address: Val) -> Val:
     """The host address of an initialised barrier."""
-    barrier = m.shared(address, 8, 8)
+    barrier = m.touch(m.shared(address, 8, 8), 8, Access.ATOMIC_READ)
     m.require((barrier.load("i8") & -2).eq(_PHASE_0), "this mbarrier has not been initialised")
     return barrier
 
@@ -26,6 +26,7 @@ def update(m: Machine, barrier: Val, arrivals: Operand, nbytes: Operand) -> None
     m.require((in_flight > -(2**20)) & (in_flight < 2**20), "an mbarrier cannot count {} bytes", in_flight)
     done = missing.eq(0) & in_flight.eq(0)
     barrier.store((state & 0xFFFFFF ^ done.to("i64")) | done.select(expected, missing) << 24 | in_flight << 40)
+    m.signal(barrier, done)
 
 
 @register
@@ -38,7 +39,8 @@ class MbarrierInit(Instruction):
 
     def model(self, m: Machine, address: Val, count: Val) -> None:
         m.require((count > 0) & (count <= 0xFFFF), "an mbarrier expects 1 to 65535 arrivals, not {}", count)
-        m.shared(address, 8, 8).store(count.to("i64") * (1 << 8 | 1 << 24) | _PHASE_0)
+        barrier = m.touch(m.shared(address, 8, 8), 8, Access.WRITE)
+        barrier.store(count.to("i64") * (1 << 8 | 1 << 24) | _PHASE_0)
 
 
 @register
@@ -86,4 +88,6 @@ class MbarrierWait(Instruction):
         code.asm(text, address, parity)
 
     def model(self, m: Machine, address: Val, parity: Val) -> None:
-        m.wait(locate(m, address), (parity & 1 | _PHASE_0).to("i8"), "an mbarrier")
+        barrier = locate(m, address)
+        m.wait(barrier, (parity & 1 | _PHASE_0).to("i8"), "an mbarrier")
+        m.observe(barrier)

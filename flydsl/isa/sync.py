@@ -85,11 +85,14 @@ class _Hint(Instruction):
 
 @register
 @dataclass(frozen=True)
-class FenceProxyAsync(_Hint):
+class FenceProxyAsync(Instruction):
     name, since = "fence_proxy_async", 90
 
     def ptx(self, code: Ptx) -> None:
         code.asm("fence.proxy.async.shared::cta;")
+
+    def model(self, m: Machine) -> None:
+        m.fence_proxy()
 
 
 @register

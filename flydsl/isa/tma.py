@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..ir.llvm import Operand, Record, Val
 from . import mbarrier
-from .instruction import Instruction, Machine, Ptx, Queue, register, registers
+from .instruction import Access, Instruction, Machine, Ptx, Queue, register, registers
 
 MAX_RANK = 5
 
@@ -46,6 +46,7 @@ def _move_box(m: Machine, tensor: Record, address: Val, origin: tuple[Val, ...],
             offset += coordinate * tensor.strides[d - 1]
         count = m.intrinsic("smin", (tensor.extents[0] - first) * size, m.const("i64", 16))
         local = m.shared(swizzled(address + 16 * piece, tensor.swizzle_bytes), 16, 16)
+        m.touch(local, 16, Access.READ if store else Access.LANDING)
         if not store:
             m.fill(local, 0, 16)
         with m.when(inside & (count > 0)):
@@ -77,7 +78,8 @@ class TmaLoad(Instruction):
     def _issue(self, m: Machine, destination: Val, tensor: Val, barrier: Val, mask: Val, *origin: Val) -> None:
         def send(destination: Val, barrier: Val) -> None:
             size = Record(TensorMap, tensor).box_bytes
-            m.fill(m.shared(destination, size, 128), 0xFF, size)  # undefined until the barrier says otherwise
+            target = m.touch(m.shared(destination, size, 128), size, Access.ASYNC_WRITE)
+            m.fill(target, 0xFF, size)  # undefined until the barrier says otherwise
             signal = mbarrier.locate(m, barrier)
             m.transfer(signal, self._complete, destination.to("i64"), tensor, signal, *origin)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..ir.llvm import Val, mangle
-from .instruction import WAVE, Amdgpu, Instruction, Lanes, Machine, Ptx, Queue, register
+from .instruction import WAVE, Access, Amdgpu, Instruction, Lanes, Machine, Ptx, Queue, register
 from .warp import require_whole_warp
 
 MAX_VMCNT, MAX_LGKMCNT, MAX_EXPCNT = 63, 15, 7
@@ -122,7 +122,8 @@ class ReadTransposed(Instruction):
         )
 
     def model(self, m: Machine, address: Val) -> Val:
-        read = m.shared(address, 4 * self.words, 8 if self.words == 2 else 16).load(f"i{32 * self.words}")
+        place = m.shared(address, 4 * self.words, 8 if self.words == 2 else 16)
+        read = m.touch(place, 4 * self.words, Access.READ).load(f"i{32 * self.words}")
         return m.vector(m.collective(self._transpose, [read], results=self.words))
 
     def _transpose(self, m: Machine, lanes: Lanes) -> None:

@@ -10,7 +10,7 @@ stride offset (32-45); bits 62-63 are 0, 1, 2, 3 for no swizzle and the 128-, 64
 from dataclasses import dataclass
 
 from ..ir.llvm import Operand, Val
-from .instruction import WARP, Instruction, Lanes, Machine, Ptx, Queue, register, registers
+from .instruction import WARP, Access, Instruction, Lanes, Machine, Ptx, Queue, register, registers
 from .tensor_core import ELEMENT_BYTES, K_BYTES, decode, fp8_sum, fragment_element, rounded_down_sum, unpack_word
 from .tma import swizzled
 from .warp import WarpSync, require_whole_warp
@@ -112,6 +112,7 @@ class Wgmma(Instruction):
             else:
                 offset = row % 8 * width + row // 8 * stride + piece * plain.select(leading, 16)
             source = m.shared(swizzled(start + offset, width), run * self._size, self._size)
+            m.touch(source, run * self._size, Access.READ)
             (out + 4 * (index * self._k + k)).store(decode(source.load(f"<{run} x i{8 * self._size}>"), format))
 
 

@@ -13,8 +13,9 @@ from ..backend import Binary, Dump, OnLoad, Program
 from ..cuda.ptx import generate_ptx
 from ..hip import amdgpu
 from ..host import compile_host, split
+from .check.machine import CheckedThread
 from .launch import CpuProgram
-from .machine import emit_kernel
+from .machine import CpuThread, emit_kernel
 
 __all__ = ["compile", "fingerprint", "load"]
 
@@ -26,7 +27,8 @@ def fingerprint(text: str) -> Sequence[object]:
 def compile(module: Any, target: GPUTarget, options: Options, dump: Dump | None) -> Binary:
     host, kernels = split(module)
     image, code = compile_host(host, kernels, target, dump), Module()
-    symbols = tuple(emit_kernel(code, kernel, target.warp_size) for kernel in kernels)
+    machine = CheckedThread if options.check else CpuThread
+    symbols = tuple(emit_kernel(code, kernel, target.warp_size, machine) for kernel in kernels)
     if dump:
         dump("cpu.ll", str(code))
         _dump_imitated(kernels, target, options, dump)
@@ -46,4 +48,5 @@ def _dump_imitated(kernels: Sequence[Op], target: GPUTarget, options: Options, d
 
 
 def load(binary: Binary, target: GPUTarget, device: int, on_load: OnLoad = ()) -> Program:
-    return CpuProgram(binary, on_load, target.warp_size)
+    checked = any(symbol.startswith(CheckedThread.prefix) for symbol in binary.kernels)
+    return CpuProgram(binary, on_load, target.warp_size, checked)

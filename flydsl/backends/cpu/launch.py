@@ -18,14 +18,15 @@ from ...isa.tma import TensorMap
 from .. import host, toolchain
 from ..backend import Binary, OnLoad, Span
 from . import scheduler
+from .check.shadow import make_shadow
 from .state import THREAD_QUEUE_BYTES, TRANSFER_QUEUE_BYTES, Block, Group, Launch, Thread
 
-_call = threading.local()  # the spans and the warp size of the call in progress, and the exception that ended it
+_call = threading.local()  # the spans and the settings of the call in progress, and the exception that ended it
 
 
 class CpuProgram(host.HostProgram):
-    def __init__(self, binary: Binary, on_load: OnLoad, warp_size: int) -> None:
-        self._warp_size = warp_size
+    def __init__(self, binary: Binary, on_load: OnLoad, warp_size: int, checked: bool) -> None:
+        self._warp_size, self._checked = warp_size, checked
         self._code = (
             toolchain.load_object(binary.device, binary.kernels, scheduler.library()[1]) if binary.kernels else {}
         )
@@ -38,7 +39,7 @@ class CpuProgram(host.HostProgram):
             initialize(self._symbols)
 
     def __call__(self, arguments: bytes, spans: Sequence[Span] | None = None) -> None:
-        _call.spans, _call.error, _call.warp_size = spans, None, self._warp_size
+        _call.spans, _call.error, _call.warp_size, _call.checked = spans, None, self._warp_size, self._checked
         try:
             super().__call__(arguments)
         except LaunchError as refusal:
@@ -102,7 +103,7 @@ def _launch(pointer: Any, kernel: int, parameters: int, _: Any) -> None:
     launch.spans, launch.span_count = ctypes.addressof(spans), -1 if _call.spans is None else len(bounds) // 2
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     launch.busy_workers = min(cores, launch.groups)
-    workers = [_Worker(launch) for _ in range(launch.busy_workers)]
+    workers = [_Worker(launch, _call.checked) for _ in range(launch.busy_workers)]
     try:
         for worker in workers:
             worker.start()
@@ -131,7 +132,7 @@ def _merged(spans: Sequence[Span]) -> list[Span]:
 class _Worker(threading.Thread):
     """A core, with the memory for one group of blocks. Pages that are never touched cost nothing."""
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, checked: bool) -> None:
         super().__init__(daemon=True)
         self._launch, self._memory, self.finished = launch, [], threading.Event()  # type: ignore[var-annotated]
         count = launch.block_threads * launch.cluster_blocks
@@ -141,6 +142,8 @@ class _Worker(threading.Thread):
         group.shared = self._allocate(launch.cluster_blocks * launch.shared_stride)
         group.transfers.entries, group.transfers.capacity = self._allocate(TRANSFER_QUEUE_BYTES), TRANSFER_QUEUE_BYTES
         self._threads = (Thread * count).from_address(group.threads)
+        self._shadow = make_shadow(launch, self._allocate) if checked else None
+        group.shadow = self._shadow and ctypes.addressof(self._shadow)
 
     def _allocate(self, nbytes: int) -> int:
         self._memory.append(mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE))
@@ -153,14 +156,22 @@ class _Worker(threading.Thread):
 
     def error(self) -> KernelError:
         culprit = Thread.from_address(self.group.culprit)
-        site, thread, block = _text(culprit.site), tuple(culprit.index), tuple(Block.from_address(culprit.block).index)
+        site, (thread, block) = _text(culprit.site), _indices(culprit)
         problem = _text(self.group.message).format(*self.group.details)
         message = f"{site}: {problem} (thread {thread} of block {block})"
         if problem == scheduler.DEADLOCK:
             waits = collections.Counter((_text(t.site), _text(t.waits_for)) for t in self._threads if not t.done)
             message += "".join(f"\n  {n} at {at}, waiting for {what}" for (at, what), n in waits.items())
+        if self._shadow and self._shadow.other_did:
+            other, did = self._shadow.other, _text(self._shadow.other_did)
+            who = "thread {} of block {}".format(*_indices(self._threads[other.thread]))
+            message += f"\n  the other side is the {did} at {_text(other.site)} ({who})"
         filename, _, line = site.rpartition(":")
         return KernelError(message, filename, int(line or 0), block, thread)
+
+
+def _indices(thread: Thread) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return tuple(thread.index), tuple(Block.from_address(thread.block).index)
 
 
 def _text(address: int | None) -> str:

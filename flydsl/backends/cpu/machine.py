@@ -8,7 +8,7 @@ from typing import Any
 from ...ir import types
 from ...ir.llvm import Module, Operand, Record, Val, bits_of
 from ...ir.reader import Op
-from ...isa.instruction import WAVE, Instruction, Lanes, Machine, Queue, Results
+from ...isa.instruction import WAVE, Access, Instruction, Lanes, Machine, Queue, Results
 from ..emitter import emit_function, parameter_types
 from ..lowering import Lowering, llvm_type
 from . import runtime
@@ -17,21 +17,22 @@ from .state import RANK_SHIFT, SLOT, Rendezvous, Thread
 _SHARED = llvm_type(types.SHARED)
 
 
-def emit_kernel(module: Module, kernel: Op, warp_size: int) -> str:
+def emit_kernel(module: Module, kernel: Op, warp_size: int, machine: type[CpuThread]) -> str:
     """Define ``ptr start(thread, parameters)``, which runs a thread to its first suspension. Returns its symbol."""
-    symbol = f"kernel.{kernel.get('sym_name')}"
-    with _Thread(warp_size, module, symbol, ["ptr", "ptr"], "ptr", tail="presplitcoroutine nounwind") as m:
+    symbol = f"{machine.prefix}.{kernel.get('sym_name')}"
+    with machine(warp_size, module, symbol, ["ptr", "ptr"], "ptr", tail="presplitcoroutine nounwind") as m:
         null = m.const("ptr", 0)
         token = m.call("token", "llvm.coro.id", m.const("i32", 64), null, null, null)
         memory = runtime.frame(m, m.me, m.call("i64", "llvm.coro.size.i64"))
         coroutine = m.call("ptr", "llvm.coro.begin", token, memory)
+        m.enter()
         arguments = []
         for i, type in enumerate(parameter_types(kernel)):
             slot = (m.arguments[1] + 8 * i).load("ptr")
             arguments.append(slot if type == types.TENSOR_MAP else slot.load(llvm_type(type)))
         emit_function(kernel, m, arguments)
         m.thread.site = m.string(str(kernel.site))
-        runtime.leave(m, m.me)
+        m.leave()
         m.suspend(final=True)
         m.place("suspended")
         m.call("void", "llvm.coro.end", coroutine, m.const("i1", 0), Val(m, "token", "none"))
@@ -40,7 +41,7 @@ def emit_kernel(module: Module, kernel: Op, warp_size: int) -> str:
 
 
 class _Mailboxes(Lanes):
-    def __init__(self, m: _Thread, operands: Val, types: Sequence[str]) -> None:
+    def __init__(self, m: CpuThread, operands: Val, types: Sequence[str]) -> None:
         self._warp, self._operands, self._types, self._lanes = m.state.warp, operands, types, m.warp_size
         self._sizes = [-(-bits_of(type) // (8 * SLOT)) * SLOT for type in types]
         self.nbytes = self._lanes * sum(self._sizes)
@@ -61,14 +62,22 @@ class _Mailboxes(Lanes):
         return (self._warp.live >> lane).to("i1")
 
 
-class _Thread(Lowering, Machine):
+class CpuThread(Lowering, Machine):
     """A function that runs on behalf of the thread that is its first argument."""
+
+    prefix = "kernel"  # of its kernels' symbols
 
     def __init__(self, warp_size: int, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.me, self.warp_size = self.arguments[0], warp_size
         self.state = runtime.ThreadState(self.me)
         self.thread = self.state.thread
+
+    def enter(self) -> None:
+        """The thread starts the kernel."""
+
+    def leave(self) -> None:
+        runtime.leave(self, self.me)
 
     def suspend(self, final: bool = False) -> None:
         outcome = self.call("i8", "llvm.coro.suspend", Val(self, "token", "none"), self.const("i1", final))
@@ -85,7 +94,7 @@ class _Thread(Lowering, Machine):
         """The function ``write(machine, *arguments)``, defined on first use. Its first parameter is the thread."""
         name = types.quote(f"{key} {' '.join(parameters)}")
         if f"@{name}" not in self.module.globals:
-            with _Thread(
+            with type(self)(
                 self.warp_size, self.module, name, ["ptr", *parameters], result, "internal", "noinline nounwind"
             ) as m:
                 m.ret(write(m, *m.arguments[1:]))
@@ -103,19 +112,21 @@ class _Thread(Lowering, Machine):
         self.fill(address, 0xFF, nbytes)
         return address
 
-    def _access(self, address: Val, type: str, align: int) -> Val:
+    def _access(self, address: Val, type: str, align: int, access: Access) -> Val:
         if address.type == "ptr":  # registers, whose bounds the tracer checks
             return address
         self._note_site()
         if self.count_access():  # a branch that is never taken, but that LLVM cannot remove
             self.require(self.thread.done.eq(0), "a thread ran on after it had exited")
-        return self.memory(address, (bits_of(type) + 7) // 8, align)
+        size = (bits_of(type) + 7) // 8
+        place = self.memory(address, size, align)
+        return self.touch(place, size, access) if address.type == _SHARED else place
 
     def load(self, address: Val, type: str, align: int) -> Val:
-        return self._access(address, type, align).load(type, align)
+        return self._access(address, type, align, Access.READ).load(type, align)
 
     def store(self, address: Val, value: Val, align: int) -> None:
-        self._access(address, value.type, align).store(value, align)
+        self._access(address, value.type, align, Access.WRITE).store(value, align)
 
     def special(self, name: str, axis: str) -> Val:
         state = self.state
@@ -185,8 +196,11 @@ class _Thread(Lowering, Machine):
         thread.waits_for = self.string("an atomic to change")
         self.suspend()
 
-    def _meet(self, meeting: Record, what: str | None, action: Operand = 0) -> None:
+    def _arrive(self, meeting: Record, what: str | None, action: Operand) -> None:
         runtime.arrive(self, self.me, meeting.address, action, self.string(what) if what else 0)
+
+    def _meet(self, meeting: Record, what: str | None, action: Operand = 0) -> None:
+        self._arrive(meeting, what, action)
         if what:
             self.suspend()
 
@@ -218,7 +232,7 @@ class _Thread(Lowering, Machine):
         kinds = [operand.type for operand in operands]
         run = self._function(_name(body), ["ptr"], "void", lambda m, mail: body(m, _Mailboxes(m, mail, kinds)))
 
-        def action(m: _Thread) -> None:
+        def action(m: CpuThread) -> None:
             mail, callee = m.state.warp.operands.address, Val(m, "ptr", run.ref)
             if queue is None:
                 m.call("void", callee, m.me, mail)
@@ -239,7 +253,7 @@ class _Thread(Lowering, Machine):
         for i, value in enumerate(values):
             (payload + SLOT * i).store(value)
 
-        def unpack(m: _Thread, slots: Val) -> None:
+        def unpack(m: CpuThread, slots: Val) -> None:
             body(m, *((slots + SLOT * i).load(value.type) for i, value in enumerate(values)))
 
         return self._function(_name(body), ["ptr"], "void", unpack), payload, SLOT * len(values)

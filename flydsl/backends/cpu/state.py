@@ -87,6 +87,7 @@ class Group(Structure):
         ("grid", Rendezvous),  # unlike the others, it also waits for threads that have exited
         ("transfers", Backlog),
         ("blocks", Block * MAX_CLUSTER_BLOCKS),
+        *_pointers("shadow"),  # the checker's state
     )
 
 

@@ -1,0 +1,245 @@
+"""FLYDSL_CHECK on small kernels: each is clean as written, and raises with any one slip."""
+
+import linecache
+import re
+
+import pytest
+import torch
+
+import flydsl.compiler as flyc
+import flydsl.expr as fx
+from flydsl import KernelError
+from flydsl.expr import nvvm
+from tests.backends.test_cpu_scheduling import relay
+from tests.expr.atom_support import spread
+
+
+@pytest.fixture(autouse=True)
+def checking(monkeypatch):
+    monkeypatch.setenv("FLYDSL_CHECK", "1")
+
+
+def slips(launch, **errors):
+    launch("none")
+    for slip, error in errors.items():
+        with pytest.raises(KernelError, match=f"(?s){error}"):
+            launch(slip)
+
+
+def on(kernel, tensor=None, **launch):
+    @flyc.jit
+    def host(x, slip: fx.Constexpr):
+        kernel(x, slip).launch(**launch)
+
+    tensor = torch.zeros(64) if tensor is None else tensor
+    return lambda slip: host(flyc.from_torch_tensor(tensor, assumed_align=16), slip)
+
+
+@flyc.kernel
+def reverse(out, slip: fx.Constexpr):
+    tile, me = fx.make_smem_tensor(64, fx.Int8), fx.thread_idx.x
+    for turn in range(2):
+        if slip != "blank" or me != 5:
+            tile[me // 2 * 2 if slip == "overlap" else me] = turn
+        if slip == "warp":
+            fx.warp_barrier()
+        elif slip != "first":
+            fx.barrier()
+        out[me] = tile[63 - me]
+        if slip != "second":
+            fx.barrier()
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "gfx950"])
+def test_block_barriers(arch, monkeypatch):
+    monkeypatch.setenv("ARCH", arch)
+    slips(
+        on(reverse, grid=5, block=64),
+        first="this write .* the read at",
+        second="race",
+        overlap="this write .* the write at",
+        blank=r"byte 5 of shared memory, which nothing wrote \(thread \(58,",
+    )
+
+
+def test_a_warp_barrier_orders_only_its_warp(monkeypatch):
+    slips(on(reverse, block=64), warp="race")
+    monkeypatch.setenv("ARCH", "gfx950")
+    on(reverse, block=64)("warp")
+
+
+def test_both_sides_are_named():
+    with pytest.raises(KernelError) as caught:
+        on(reverse, block=64)("first")
+    sides = re.findall(r"\.py:(\d+).*\(thread \((\d+), 0, 0\) of block \(0, 0, 0\)\)", str(caught.value))
+    assert [(linecache.getline(__file__, int(line)).split()[0], int(thread)) for line, thread in sides] == [
+        ("tile[me", 32),
+        ("out[me]", 31),
+    ]
+
+
+def test_the_variable_is_read_at_each_call_and_keys_both_caches(monkeypatch):
+    @flyc.jit
+    def launch(out):
+        reverse(out, "second").launch(block=64)
+
+    for _ in range(2):
+        monkeypatch.delenv("FLYDSL_CHECK")
+        launch(torch.zeros(64))
+        monkeypatch.setenv("FLYDSL_CHECK", "1")
+        with pytest.raises(KernelError, match="race"):
+            launch(torch.zeros(64))
+
+
+def test_named_barriers_and_exits():
+    @flyc.kernel
+    def kernel(out, slip: fx.Constexpr):
+        tile, warp, lane = fx.make_smem_tensor(96, fx.Float32), fx.thread_idx.x // 32, fx.thread_idx.x % 32
+        tile[fx.thread_idx.x] = 1.0
+        if warp == 0:
+            nvvm.named_barrier_arrive(1, 64)
+            if slip == "late":
+                tile[lane] = 2.0
+        elif warp == 1:
+            nvvm.named_barrier(1, 64)
+            out[lane] = tile[lane + 64 * (slip == "outsider")]
+            fx.barrier()
+            out[lane] = tile[lane + 64]
+
+    slips(on(kernel, block=96), late="race", outsider="race")
+
+
+def test_clusters():
+    @flyc.kernel
+    def kernel(out, slip: fx.Constexpr):
+        tile = fx.make_smem_tensor(1, fx.Float32)
+        tile[0] = 1.0
+        (fx.barrier if slip == "narrow" else nvvm.cluster_barrier)()
+        out[fx.block_idx.x] = nvvm.cluster_load(fx.get_iter(tile), 1 - fx.block_idx.x)
+        if slip == "early_exit":
+            fx.barrier()
+        else:
+            nvvm.cluster_barrier()
+
+    slips(
+        on(kernel, grid=2, block=1, cluster=2),
+        narrow=r"race.*block \(0, 0, 0\).*block \(1, 0, 0\)",
+        early_exit="may exit",
+    )
+
+
+def test_mbarriers():
+    @flyc.kernel
+    def kernel(out, slip: fx.Constexpr):
+        tile, ready = fx.make_smem_tensor(1, fx.Float32), nvvm.Mbarrier.allocate()
+        if fx.thread_idx.x == 0:
+            ready.init(1)
+        if slip != "unpublished":
+            fx.barrier()
+        if fx.thread_idx.x == 0:
+            tile[0] = 1.0
+            ready.arrive()
+            if slip == "late":
+                tile[0] = 2.0
+        else:
+            if slip != "no_wait":
+                ready.wait(0)
+            out[0] = tile[0]
+
+    slips(on(kernel, block=2), unpublished="race", late="race", no_wait="race")
+
+
+def test_atomics():
+    @flyc.kernel
+    def kernel(out, slip: fx.Constexpr):
+        tile, count = fx.make_smem_tensor(8, fx.Float32), fx.make_smem_tensor(1, fx.Int32)
+        if fx.thread_idx.x == 0 and slip != "blank":
+            count[0] = 0
+        fx.barrier()
+        tile[fx.thread_idx.x] = 1.0
+        if fx.atomic_add(fx.get_iter(count), 1, ordering="relaxed" if slip == "relaxed" else "acq_rel") == 7:
+            out[0] = tile[0]
+        if slip == "plain":
+            out[1] = count[0]
+
+    slips(on(kernel, block=8), relaxed="race", plain="race.*atomic write", blank="nothing wrote")
+
+
+def test_cp_async():
+    @flyc.kernel
+    def kernel(x, slip: fx.Constexpr):
+        tile = fx.make_smem_tensor(64, fx.Float32)
+        if fx.thread_idx.x == 0:
+            fx.copy(fx.make_copy_atom(nvvm.CpAsync(), 32), x, tile)
+            nvvm.cp_async_commit()
+        if slip == "swapped":
+            fx.barrier()
+        nvvm.cp_async_wait(int(slip == "no_wait"))
+        if slip != "swapped":
+            fx.barrier()
+        x[fx.thread_idx.x] = tile[0]
+
+    slips(on(kernel, block=2), no_wait="still in flight", swapped="race")
+
+
+def test_tma():
+    @flyc.jit
+    def launch(x, out, slip: fx.Constexpr):
+        relay(*(nvvm.make_tma_atom(t, fx.make_layout(32, 1)) for t in (x, out)), 3, slip).launch(block=2)
+
+    errors = {"no wait for the load": "race", "early release": "race"}
+    slips(lambda slip: launch(torch.zeros(96), torch.zeros(96), slip), **errors)
+
+
+def test_wgmma_and_the_proxy_fence():
+    @flyc.kernel
+    def kernel(b, slip: fx.Constexpr):
+        atom = fx.make_mma_atom(nvvm.Wgmma(8, fx.Float16, a_in_registers=True))
+        mma = fx.make_tiled_mma(atom, fx.make_layout((1, 1, 1), (0, 0, 0))).get_slice(fx.thread_idx.x)
+        sB = fx.make_smem_tensor(nvvm.make_swizzled_layout((8, 16), fx.Float16), fx.Float16)
+        if slip == "early_fence":
+            nvvm.fence_proxy_async()
+        spread(b, sB)
+        if slip not in ("no_fence", "early_fence"):
+            nvvm.fence_proxy_async()
+        fx.barrier()
+        rA, acc = mma.make_fragment_A((64, 16)), mma.make_fragment_C((64, 8))
+        rA.fill(1)
+        nvvm.wgmma_fence()
+        fx.gemm(mma, acc, rA, mma.partition_B(sB), acc, accumulate=False)
+        nvvm.wgmma_commit()
+        if slip == "in_flight":
+            fx.barrier()
+            spread(b, sB)
+            nvvm.fence_proxy_async()
+            fx.barrier()
+        nvvm.wgmma_wait(int(slip == "no_wait"))
+        if slip != "other_warps":
+            fx.barrier()
+        spread(b, sB)
+
+    slips(
+        on(kernel, torch.zeros(8, 16, dtype=torch.float16), block=128),
+        no_fence="no fence_proxy_async",
+        early_fence="no fence_proxy_async",
+        in_flight="race",
+        other_warps="race",
+        no_wait="no wait for this wgmma",
+    )
+
+
+def test_a_race_after_more_reads_than_are_remembered():
+    @flyc.kernel
+    def kernel(out, slip: fx.Constexpr):
+        tile = fx.make_smem_tensor(1, fx.Float32)
+        if fx.thread_idx.x == 0:
+            tile[0] = 1.0
+        fx.barrier()
+        for _ in range(70_000):
+            out[fx.thread_idx.x] = tile[0]
+        if slip != "no_barrier":
+            fx.barrier()
+        if fx.thread_idx.x == 63:
+            tile[0] = 2.0
+
+    slips(on(kernel, block=64), no_barrier="race")

@@ -159,6 +159,7 @@ def sum_row(exchange: RowSum, value: Any, turn: Any = 0) -> Any:
         arrived, mine = exchange.arrived[turn & 1], nvvm.cluster_rank() * (config.threads // lanes) + warp
         if fx.thread_idx.x == 0:
             arrived.arrive(expect_bytes=4 * count)
+        fx.warp_barrier()  # these stores also say that every lane has read the last turn's slots
         if lane < config.cluster:
             nvvm.cluster_store(fx.get_iter(slots) + mine, value, lane, arrived)
         arrived.wait(turn >> 1 & 1)

@@ -11,7 +11,7 @@ from .instruction import WARP, WAVE, Amdgpu, Instruction, Lanes, Machine, Ptx, r
 class Shuffle(Instruction):
     """Operands: a 32-bit word, and a lane or an offset. A source outside the warp gives the lane's own word."""
 
-    name = "shuffle"
+    name, orders_lanes = "shuffle", False
     mode: str  # "bfly", "up", "down" or "idx"
 
     def results(self) -> list[str]:
@@ -49,7 +49,7 @@ class Shuffle(Instruction):
 class Ballot(Instruction):
     """Bit i of the result is lane i's predicate."""
 
-    name = "ballot"
+    name, orders_lanes = "ballot", False
     lanes: int = WARP
 
     def results(self) -> list[str]:
@@ -98,7 +98,7 @@ class WarpSync(Instruction):
 class Elect(Instruction):
     """True in one lane of the warp."""
 
-    name, since = "elect", 90
+    name, since, orders_lanes = "elect", 90, False
 
     def results(self) -> list[str]:
         return ["i1"]

@@ -68,6 +68,19 @@ def test_a_warp_barrier_orders_only_its_warp(monkeypatch):
     on(reverse, block=64)("warp")
 
 
+def test_a_shuffle_orders_nothing():
+    @flyc.kernel
+    def kernel(out, slip: fx.Constexpr):
+        tile, me = fx.make_smem_tensor(32, fx.Float32), fx.thread_idx.x
+        tile[me] = 1.0
+        other = fx.gpu.shuffle_xor(me, 1, 32)
+        if slip != "no_barrier":
+            fx.warp_barrier()
+        out[me] = tile[other]
+
+    slips(on(kernel, block=32), no_barrier="race")
+
+
 def test_both_sides_are_named():
     with pytest.raises(KernelError) as caught:
         on(reverse, block=64)("first")

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ....ir.llvm import Operand, Record, Val
-from ....isa.instruction import Access, Queue
+from ....isa.instruction import WAVE, Access, Instruction, Queue, Results
 from ..machine import CpuThread
 from ..state import SLOT
 from . import accesses, clocks, shadow
@@ -14,6 +14,7 @@ from . import accesses, clocks, shadow
 
 class CheckedThread(CpuThread):
     prefix = "checked"
+    _meetings_order = True
 
     def enter(self) -> None:
         clocks.begin(self, self.me)
@@ -40,10 +41,18 @@ class CheckedThread(CpuThread):
 
     # Meetings
 
+    def instruction(self, instruction: Instruction, operands: Sequence[Val]) -> Results:
+        self._meetings_order = instruction.orders_lanes or self.warp_size == WAVE
+        results = super().instruction(instruction, operands)
+        self._meetings_order = True
+        return results
+
     def _clock_of(self, meeting: Record) -> Val:
         return clocks.meeting_clock(self, self.me, meeting.address)
 
     def _arrive(self, meeting: Record, what: str | None, action: Operand) -> None:
+        if not self._meetings_order:
+            return super()._arrive(meeting, what, action)
         clock = self._clock_of(meeting)
         clocks.attend(self, self.me, clock, bool(what))
         super()._arrive(meeting, what, action)

@@ -11,16 +11,16 @@ from ._packing import LINE, PACKET_K, SLAB, packet_lines
 # (tile_m, tile_n, warpgroups, stage_k)
 _TILES = (
     (8, 128, 2, 256), (16, 128, 2, 256), (32, 128, 2, 256), (64, 128, 2, 128), (96, 128, 2, 128), (128, 128, 2, 128),
-    (128, 256, 2, 64), (192, 128, 2, 64), (256, 128, 2, 64),
+    (192, 128, 2, 64), (256, 128, 2, 64),
 )  # fmt: skip
 _SPLITS = (1, 2, 3, 4, 6, 8)
 
-# In cycles of a multiprocessor, from instruction counts and data sheets. `python -m benchmarks gemm_configs` sets the
+# In cycles of a multiprocessor, fitted to an H100 at N = K = 8192. `python -m benchmarks gemm_configs` sets the
 # estimates beside measurements.
-_DECODE = {"bf16": 120, "e4m3": 50}  # for a packet
+_LEAST_PACKET, _PACKET_START = 215, 50  # a packet takes at least the one, and the other beyond its multiplications
 _L2_BYTES, _DRAM_BYTES = 36, 1750  # that reach one multiprocessor, and all of them, in a cycle
 _TILE_START, _OUTPUT, _SPLIT, _SCAN = 1000, 0.07, 1500, 3500
-_FOLDED_EFFICIENCY = 0.8
+_FOLDED_EFFICIENCY, _EXCHANGE = 0.87, 0.2  # the last for each output of a split tile
 _STRANDED = 0.1  # the share of multiprocessors that clusters of more than two leave without work
 
 
@@ -28,10 +28,8 @@ def candidates(problem: Problem, multiprocessors: int) -> Iterator[GemmConfig]:
     for tile_m, tile_n, warpgroups, stage_k in _TILES:
         for split_k in _SPLITS:
             if split_k == 1 or tiles(problem, tile_m, tile_n) * split_k <= 2 * multiprocessors:
-                for fold in (False, True)[: 1 + (problem.may_fold and tile_m >= 64)]:
-                    yield _config(
-                        tile_m, tile_n, warpgroups, max(64, stage_k // problem.planes // (1 + fold)), split_k, fold
-                    )
+                for fold in (False, True)[: 1 + (problem.may_fold and min(problem.m, tile_m) > 32)]:
+                    yield _config(tile_m, tile_n, warpgroups, max(64, stage_k // problem.planes), split_k, fold)
 
 
 @functools.cache
@@ -45,11 +43,12 @@ def estimate(config: GemmConfig, problem: Problem, multiprocessors: int) -> floa
     slabs, packet_bytes = plan.rows // SLAB, packet_lines(plan.form) * LINE
     activation_bytes = plan.panel_bytes * (0.5 if plan.folds else plan.planes)
     multiplying = plan.tokens * (1 / _FOLDED_EFFICIENCY if plan.folds else 2 * plan.planes)
-    decoding = _DECODE["e4m3"] + plan.tokens / 4 if plan.folds else _DECODE["bf16"]
-    step = max(slabs * max(multiplying, decoding), (activation_bytes + slabs * packet_bytes) / _L2_BYTES)
+    packet = max(multiplying + _PACKET_START, _LEAST_PACKET / (1 + plan.folds))
+    step = max(slabs * packet, (activation_bytes + slabs * packet_bytes) / _L2_BYTES)
     per_stage = plan.packets(plan.folds)
     steps = -(-problem.k // (PACKET_K * per_stage * plan.splits)) * per_stage
-    tile = steps * step + _TILE_START + _OUTPUT * plan.rows * plan.tokens + _SPLIT * (plan.splits > 1)
+    tile = steps * step + _TILE_START + _OUTPUT * plan.rows * plan.tokens
+    tile += (_SPLIT + _EXCHANGE * plan.rows * plan.tokens) * (plan.splits > 1)
     at_once = max(1, int(multiprocessors * (1 - _STRANDED * (plan.splits > 2))) // plan.splits)
     waves = -(-tiles(problem, plan.tokens, plan.rows) // at_once)
     reading = problem.batch * problem.n * problem.k / (SLAB * PACKET_K) * packet_bytes / _DRAM_BYTES

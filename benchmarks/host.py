@@ -22,7 +22,7 @@ import torch
 
 import flydsl.compiler as flyc
 import flydsl.expr as fx
-from prebuilt_kernels import GemmConfig, MXTensor, launch_gemm, preshuffle
+from prebuilt_kernels import GemmConfig, MXTensor, decode_attention, launch_gemm, preshuffle, rmsnorm_bwd, rmsnorm_fwd
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WITH_TRITON = DEVICE == "cuda" and importlib.util.find_spec("triton") is not None
@@ -66,8 +66,33 @@ def our_gemm() -> Callable[[], Any]:
     return lambda: launch_gemm(a, weight, config=GemmConfig(tile_m=256))
 
 
+def halves(*shape: int) -> torch.Tensor:
+    return torch.rand(shape, dtype=torch.bfloat16).to(DEVICE)
+
+
+def our_forward() -> Callable[[], Any]:
+    x, weight = halves(4, 32768), halves(32768)
+    return lambda: rmsnorm_fwd(x, weight)
+
+
+def our_backward() -> Callable[[], Any]:
+    x, weight, rstd = halves(4, 32768), halves(32768), torch.ones(4).to(DEVICE)
+    return lambda: rmsnorm_bwd(x, weight, x, rstd)
+
+
+def our_attention() -> Callable[[], Any]:
+    q, k = halves(2, 32, 128), halves(2, 256, 8, 128)
+    return lambda: decode_attention(q, k, k)
+
+
 # What is timed in a fresh process, by name. Each function imports and allocates, and returns the call to time.
-FIRST_CALLS: dict[str, Callable[[], Callable[[], Any]]] = {"vector add": our_add, "launch_gemm": our_gemm}
+FIRST_CALLS: dict[str, Callable[[], Callable[[], Any]]] = {
+    "vector add": our_add,
+    "launch_gemm": our_gemm,
+    "rmsnorm_fwd": our_forward,
+    "rmsnorm_bwd": our_backward,
+    "decode_attention": our_attention,
+}
 TRITON_FIRST_CALLS = {"vector add": triton_add}
 
 

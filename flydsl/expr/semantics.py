@@ -147,10 +147,6 @@ def _whole(name: str, a: Any, b: Any, known: int | None) -> Any:
         return a >> dtype(known.bit_length() - 1) if name == "floordiv" else a & dtype(known - 1)
     if not dtype.signed:
         return apply("arith.divui" if name == "floordiv" else "arith.remui", a, b)
-    if known and known > 0 and dtype.width in (8, 16):  # signed, an H100 gives -2 for Int16(-32768) % 3
-        sign = a >> dtype(dtype.width - 1)
-        quotient = apply("arith.divui", a ^ sign, b) ^ sign
-        return quotient if name == "floordiv" else a - quotient * b
     rest, zero = apply("arith.remsi", a, b), dtype(0)
     wraps = rest < zero if known and known > 0 else (rest != zero) & ((rest ^ b) < zero)
     return apply("arith.divsi", a, b) - wraps.to(dtype) if name == "floordiv" else wraps.select(rest + b, rest)

@@ -46,15 +46,8 @@ def launch_gemm(
 ) -> None:
     """``C = A @ B.T`` on raw pointers, with B and both operands' scales shuffled as for FlyDSL.
 
-    gfx950 runs its native kernel, and gfx942 the portable one. An NVIDIA GPU is refused. ``docs/compat.md`` describes
-    the arguments.
+    gfx950 runs its native kernel, and any other target the portable one. ``docs/compat.md`` describes the arguments.
     """
-    target = flyc.get_backend().target
-    if target.backend == "cuda":
-        raise NotImplementedError(
-            "compat.launch_gemm has given a wrong product on an NVIDIA GPU, so it refuses to run there; "
-            "use prebuilt_kernels.launch_gemm"
-        )
     _check_integers(
         N=N, K=K, tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, batch=batch, a_row_stride=a_row_stride,
         a_batch_stride=a_batch_stride, sca_row_stride=sca_row_stride, sca_batch_stride=sca_batch_stride,
@@ -88,6 +81,7 @@ def launch_gemm(
     out = _view("arg_c", arg_c, _OUTPUTS[out_dtype], 2, (batch, m, N), c_strides)
     _check_batches_are_apart(batch, m, N, *c_strides)
 
+    target = flyc.get_backend().target
     if target.arch != ARCH:
         activations = Encoded(a, scale_view(a_scales), tiling.a_form)
         weights = Encoded(data_view(b), scale_view(b_scales), tiling.b_form)
@@ -146,4 +140,4 @@ def _view(name: str, pointer: Any, dtype: Any, alignment: int, shape: tuple[Any,
     address = fx.ptrtoint(pointer)
     ((address != 0) | (shape[1] == 0)).require(f"{name} must not be null")
     (address % alignment == 0).require(f"{name} must be aligned to {alignment} bytes, got the address {{}}", address)
-    return fx.recast_iter(dtype, pointer).view(fx.make_layout(shape, (*strides, 1)))
+    return fx.recast_iter(dtype, pointer).aligned(alignment).view(fx.make_layout(shape, (*strides, 1)))

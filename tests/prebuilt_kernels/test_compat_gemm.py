@@ -64,15 +64,8 @@ def test_flydsl_data_on_amd(monkeypatch, arch, a_dtype, b_dtype):
     check_one("cpu", 77, (64, 128, 128), a_dtype, b_dtype)
 
 
-def test_flydsl_data_on_imitated_nvidia():
-    check_one("cpu", 77, (64, 128, 128), "fp6", "fp4")
-
-
-def test_an_nvidia_gpu_is_refused(monkeypatch):
-    monkeypatch.setenv("ARCH", "sm_90a")
-    monkeypatch.setenv("COMPILE_ONLY", "1")
-    with pytest.raises(NotImplementedError, match="refuses to run there"):
-        check_one("cpu", 77, (64, 128, 128), "fp6", "fp4")
+def test_flydsl_data_on_nvidia(device):
+    check_one(device, 77, (64, 128, 128), "fp6", "fp4")
 
 
 @pytest.mark.parametrize("arch", ["gfx950", "sm_90a"])

@@ -14,6 +14,7 @@ from ..emitter import emit_function, parameter_types
 from ..line_table import LineTable
 from ..lowering import Lowering, llvm_type
 from . import maths, printing
+from .errata import avoid_errata
 
 _SPECIAL = {"thread_id": "tid", "block_id": "ctaid", "block_dim": "ntid", "grid_dim": "nctaid"}
 _CONSTRAINTS = {"i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d"}
@@ -36,7 +37,7 @@ def generate_ptx(kernels: Sequence[Op], target: GPUTarget, options: Options, dum
     if dump:
         dump("device.ll", str(module))
         dump("device_optimized.ll", str(optimized))
-    ptx = toolchain.assembly(optimized, machine)
+    ptx = avoid_errata(toolchain.assembly(optimized, machine))
     if dump:
         dump("final_isa.s", ptx)
     return ptx

@@ -5,10 +5,11 @@ from .arguments import JitArgumentRegistry
 from .compiled import CompiledFunction, compile, compile_backend_name, compile_only, get_backend
 from .jit import JitFunction, jit
 from .kernel import KernelCall, KernelFunction, kernel
+from .prepared import prepare
 from .tensor_arguments import TensorArgument, from_c_void_p, from_dlpack, from_torch_tensor
 
 __all__ = [
     "CompiledFunction", "GPUTarget", "JitArgumentRegistry", "JitFunction", "KernelCall", "KernelFunction",
     "TensorArgument", "compile", "compile_backend_name", "compile_only", "from_c_void_p", "from_dlpack",
-    "from_torch_tensor", "get_backend", "jit", "kernel",
+    "from_torch_tensor", "get_backend", "jit", "kernel", "prepare",
 ]  # fmt: skip

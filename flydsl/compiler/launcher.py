@@ -139,20 +139,29 @@ def write_launcher(code: Specialization, call: Call, owner: Any = None) -> Launc
         elif owner:
             writer.cheap.append(f"type(self) is {source(type(each.value))}")
     if owner:
-        writer.checks += map(source.variable_is_unchanged, _variables())
-        writer.checks.append(f"{source(environment.compile_only_block.get)}() is None")
-        writer.checks.append(f"{source(owner)}.compile_hints == {source(code.hints)}")
-        if all(each.device is None for each in call.arguments):
-            writer.checks.append(f"{source(choose_device)}(None) == {call.device}")
-        writer.checks += code.guards.write(source)
+        writer.checks += still_current(source, code, call, owner)
     lines = attempt([require(writer.cheap), *writer.reads, require(writer.checks)])
-    words, program = "".join(f"{word}, " for word in writer.words), code.program
+    return source.define(", ".join(names), [*lines, launch_line(source, code, writer.words), "return True"])
+
+
+def still_current(source: Source, code: Specialization, call: Call, owner: Any) -> list[str]:
+    """The conditions, apart from those on the arguments, under which a call of ``owner`` would launch ``code``."""
+    checks = [
+        *map(source.variable_is_unchanged, _variables()),
+        f"{source(environment.compile_only_block.get)}() is None",
+        f"{source(owner)}.compile_hints == {source(code.hints)}",
+    ]
+    if all(each.device is None for each in call.arguments):
+        checks.append(f"{source(choose_device)}(None) == {call.device}")
+    return checks + code.guards.write(source)
+
+
+def launch_line(source: Source, code: Specialization, words: Sequence[str]) -> str:
+    listed, program = "".join(f"{word}, " for word in words), code.program
     if program.enter is None:
-        lines.append(f"{source(code.launch)}([{words}])")
-    else:
-        packed = f"{source(code.pack)}({program.table}, {source(stream_getter(call.device))}({call.device}), {words})"
-        lines.append(f"if status := {source(program.enter)}({packed}): raise {source(program.error)}(status)")
-    return source.define(", ".join(names), [*lines, "return True"])
+        return f"{source(code.launch)}([{listed}])"
+    packed = f"{source(code.pack)}({program.table}, {source(stream_getter(code.device))}({code.device}), {listed})"
+    return f"if status := {source(program.enter)}({packed}): raise {source(program.error)}(status)"
 
 
 def write_dispatcher(

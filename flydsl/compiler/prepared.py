@@ -1,0 +1,60 @@
+"""``flyc.prepare``: one call, to be repeated on other memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from .. import environment
+from ..ir import builder
+from .arguments import ScalarSpec, StaticSpec, StreamSpec
+from .conditions import Source, attempt, require
+from .diagnostics import for_user
+from .jit import JitFunction
+from .launcher import launch_line, still_current
+from .tensor_arguments import TensorSpec
+
+
+def prepare(jit_fn: Any, *args: Any) -> Callable[..., bool] | None:
+    """Fix all of a call of a jit function but where its tensors are. This is for libraries that cache their launches.
+
+    Nothing is launched, and no tensor is kept alive. The result takes an address for each tensor in ``args``, in order,
+    and **trusts** that a tensor of the same type, shape, strides and device is there. It launches on the current stream
+    and returns ``True``. It launches nothing and returns ``False`` if an address is null or misaligned, or if the
+    environment or an outside value has changed so that ``jit_fn`` would run other code.
+
+    Returns ``None`` where launching is off.
+    """
+    if not isinstance(jit_fn, JitFunction):
+        raise TypeError(f"flyc.prepare takes a @flyc.jit function that is no method, got {jit_fn!r}")
+    if builder.tracing():
+        raise RuntimeError("flyc.prepare cannot be used during a trace: call the function instead")
+    try:
+        call = jit_fn._describe(list(jit_fn._bind(args, {}).arguments.values()))
+        code = jit_fn._specialize(call)
+    except Exception as error:
+        for_user(error)
+        raise
+    if code is None or environment.compile_only():
+        return None
+    source = Source()
+    addresses: list[str] = []
+    words: list[str] = []
+    checks = still_current(source, code, call, jit_fn)
+    for name, _, _, spec, fixed, _ in call.arguments:
+        if isinstance(spec, TensorSpec) and not any(hasattr(word, "owner") for word in fixed):
+            addresses.append(address := f"p{len(addresses)}")
+            checks.append(f"{address} and not {address} & {spec.alignment - 1}")
+            words += address, *map(source, fixed[1:])
+        elif isinstance(spec, StaticSpec | ScalarSpec | StreamSpec):
+            words += map(source, fixed)
+        else:
+            raise TypeError(f"flyc.prepare takes tensors, numbers, streams and static values; {name!r} is none of them")
+    lines = [
+        *attempt([require(checks)]),
+        "try:",
+        f"    {launch_line(source, code, words)}",
+        f"except Exception as error: {source(for_user)}(error); raise",
+        "return True",
+    ]
+    return source.define(", ".join(addresses), lines)

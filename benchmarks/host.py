@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -22,7 +22,16 @@ import torch
 
 import flydsl.compiler as flyc
 import flydsl.expr as fx
-from prebuilt_kernels import GemmConfig, MXTensor, decode_attention, launch_gemm, preshuffle, rmsnorm_bwd, rmsnorm_fwd
+from prebuilt_kernels import (
+    GemmConfig,
+    MXTensor,
+    decode_attention,
+    launch_gemm,
+    preshuffle,
+    quantize_mx,
+    rmsnorm_bwd,
+    rmsnorm_fwd,
+)
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WITH_TRITON = DEVICE == "cuda" and importlib.util.find_spec("triton") is not None
@@ -108,23 +117,43 @@ def synchronize() -> None:
         torch.cuda.synchronize()
 
 
-def warm_calls() -> Iterator[Row]:
+def host_times(calls: Sequence[Callable[[], Any]]) -> list[float]:
     """Medians over short bursts, taken in turn. A burst never fills the GPU's queue, so it times the host alone."""
-    a, b, c = vectors()
-    compiled = flyc.compile(add, a, b, c)
-    if not torch.equal(c, a + b):
-        raise RuntimeError("the kernel that is being timed gives a wrong result")
-    calls = [our_add(), lambda: compiled(a, b, c), *([triton_add()] if WITH_TRITON else [])]
-    bursts, count = (100, 200) if DEVICE == "cuda" else (10, 10)
+    bursts, count = (100, 100) if DEVICE == "cuda" else (5, 2)
     times: list[list[float]] = [[] for _ in calls]
     for _ in range(bursts):
         for call, found in zip(calls, times, strict=True):
             call()
             synchronize()
             found.append(timeit.timeit(call, number=count) / count * 1e6)
-    plain, quick, *triton = map(statistics.median, times)
+    return [statistics.median(found) for found in times]
+
+
+def warm_calls() -> Iterator[Row]:
+    a, b, c = vectors()
+    compiled = flyc.compile(add, a, b, c)
+    if not torch.equal(c, a + b):
+        raise RuntimeError("the kernel that is being timed gives a wrong result")
+    plain, quick, *triton = host_times([our_add(), lambda: compiled(a, b, c), *([triton_add()] if WITH_TRITON else [])])
     yield Row("warm call, three tensors", "µs", plain, *triton)
     yield Row("warm call after flyc.compile", "µs", quick, *triton)
+
+
+def warm_products() -> Iterator[Row]:
+    """One token by a preshuffled fp4 weight. Each call allocates its result."""
+    size = 4096 if DEVICE == "cuda" else 256
+    x, weight = halves(1, size), quantize_mx(halves(size, size), "fp4")
+    quantised, prepared, dense = quantize_mx(x, "fp4"), preshuffle(weight), weight.dequantize(x.dtype)
+    products = {
+        "launch_gemm at M = 1, bf16 a": (lambda: launch_gemm(x, prepared), x),
+        "launch_gemm at M = 1, fp4 a": (lambda: launch_gemm(quantised, prepared), quantised.dequantize()),
+        "launch_gemm at M = 1, quantising a": (lambda: launch_gemm(x, prepared, a_dtype="fp4"), quantised.dequantize()),
+        "torch's linear at M = 1, in bf16": (lambda: torch.nn.functional.linear(x, dense), x),
+    }
+    times = host_times([call for call, _ in products.values()])
+    for (name, (call, values)), microseconds in zip(products.items(), times, strict=True):
+        torch.testing.assert_close(call().float(), values.float() @ dense.float().T, rtol=0.02, atol=0)
+        yield Row(f"warm call of {name}", "µs", microseconds)
 
 
 def time_first_call(prepare: Callable[[], Callable[[], Any]]) -> None:
@@ -199,6 +228,7 @@ def show(row: Row) -> None:
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks host", description=__doc__)
+    parser.add_argument("--warm", action="store_true", help="time warm calls only, which takes a few seconds")
     parser.add_argument("--first-call", choices=FIRST_CALLS, help=argparse.SUPPRESS)
     parser.add_argument("--triton", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args(argv)
@@ -207,6 +237,6 @@ def main(argv: list[str]) -> None:
     print(torch.cuda.get_device_name() if DEVICE == "cuda" else "No GPU: a call includes running on the CPU back end.")
     print("\n| | flydsl | Triton | Triton / flydsl |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, FLYDSL_RUNTIME_CACHE_DIR=folder):
-        for rows in (warm_calls(), first_calls(Path(folder)), compile_times()):
-            for row in rows:
-                show(row)
+        slow = () if options.warm else (first_calls(Path(folder)), compile_times())
+        for row in itertools.chain(warm_calls(), warm_products(), *slow):
+            show(row)

@@ -35,22 +35,23 @@ def with_aligned_rows(x: torch.Tensor) -> torch.Tensor:
     return x if has_aligned_rows(x) else x.clone(memory_format=torch.contiguous_format)
 
 
-def _extent(x: torch.Tensor) -> tuple[int, int]:
-    reach = sum((extent - 1) * stride for extent, stride in zip(x.shape, x.stride(), strict=True))
+def extent(x: torch.Tensor) -> tuple[int, int]:
+    """The address of the first element, and that after the last."""
+    reach = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     return x.data_ptr(), x.data_ptr() + (reach + 1) * x.element_size()
 
 
 def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     if a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr() or not (a.numel() and b.numel()):
         return False
-    (a_start, a_end), (b_start, b_end) = _extent(a), _extent(b)
+    (a_start, a_end), (b_start, b_end) = extent(a), extent(b)
     return a_start < b_end and b_start < a_end
 
 
 def overlaps_itself(x: torch.Tensor) -> bool:
     reach = 0
-    for stride, extent in sorted(zip(x.stride(), x.shape, strict=True)):
-        if extent > 1 and stride <= reach:
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and stride <= reach:
             return x.numel() > 0
-        reach += (extent - 1) * stride
+        reach += (size - 1) * stride
     return False

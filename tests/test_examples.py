@@ -17,7 +17,16 @@ def test_example(script, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/quickstart.md", "docs/atoms.md", "docs/gemm.md", "docs/compat.md", "docs/attention.md"]
+    "page",
+    [
+        "README.md",
+        "docs/quickstart.md",
+        "docs/atoms.md",
+        "docs/gemm.md",
+        "docs/compat.md",
+        "docs/attention.md",
+        "docs/pytorch.md",
+    ],
 )
 def test_page(page, tmp_path):
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)

@@ -9,6 +9,7 @@ import torch
 import flydsl.compiler as flyc
 import flydsl.expr as fx
 
+from .._replay import DIRECT, Work
 from .._tensors import VECTOR_BYTES, has_aligned_rows, with_aligned_rows
 from ..mx._formats import FORMATS
 from . import _gfx950
@@ -36,16 +37,18 @@ class Request(NamedTuple):
     multiprocessors: int
 
 
-def launch(request: Request, a: Activations, b: Weights, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+def launch(
+    request: Request, a: Activations, b: Weights, bias: torch.Tensor | None, out: torch.Tensor, work: Work = DIRECT
+) -> None:
     """``a`` is flat, and ``out`` is ``[batch, M, N]``."""
     if isinstance(b, Shuffled) and request.kernel == "gfx950" and not request.exact and _gfx950.takes(a, request.k):
         tiling = _gfx950.make_tiling(request.config, str(a.format), request.weights, out, request.multiprocessors)
         return _gfx950.run(tiling, a, b, bias, out)
-    wide = None if a.is_bf16 else a.data.new_empty((a.planes, a.data.shape[0], request.k), dtype=torch.bfloat16)
+    wide = None if a.is_bf16 else work.empty(out, (a.planes, a.data.shape[0], request.k), torch.bfloat16)
     if not isinstance(b, Packed):
         atom = "mfma" if request.kernel == "gfx950" else request.kernel
         static = a.format, a.planes, request.weights, atom, isinstance(b, Shuffled)
-        return _run_portable(a.data, a.scales, wide, with_aligned_rows(b.data), b.scales, bias, out, static)
+        return work.call(_run_portable, a.data, a.scales, wide, with_aligned_rows(b.data), b.scales, bias, out, static)
     problem = describe(request, a, out)
     config = request.config or choose_config(problem, request.multiprocessors)
     plan, blocks = make_plan(config, problem), tiles(problem, config.tile_m, config.tile_n)
@@ -53,9 +56,9 @@ def launch(request: Request, a: Activations, b: Weights, bias: torch.Tensor | No
         blocks = min(blocks, request.multiprocessors * plan.resident)
     elif blocks > _MAX_CLUSTERS:
         raise ValueError(f"config splits K, which is for at most {_MAX_CLUSTERS} tiles, but there are {blocks}")
-    scan = b.factors.new_empty(VERDICTS // 4 + a.data.shape[0]) if plan.folds else None
-    spill = b.factors.new_empty(blocks * plan.splits * plan.rows * plan.tokens) if plan.long else None
-    _run_hopper(a.data, a.scales, wide, scan, *b, bias, out, spill, blocks, (a.format, plan))
+    scan = work.empty(out, (VERDICTS // 4 + a.data.shape[0],), torch.float32) if plan.folds else None
+    spill = work.empty(out, (blocks * plan.splits * plan.rows * plan.tokens,), torch.float32) if plan.long else None
+    work.call(_run_hopper, a.data, a.scales, wide, scan, *b, bias, out, spill, blocks, (a.format, plan))
 
 
 def describe(request: Request, a: Activations, out: torch.Tensor) -> Problem:

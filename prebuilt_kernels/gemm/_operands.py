@@ -8,8 +8,9 @@ import torch
 
 import flydsl.expr as fx
 
+from .._replay import DIRECT, Work
 from .._tensors import has_aligned_rows, with_aligned_rows
-from ..mx import quantize_mx
+from ..mx._quantize import quantize
 
 
 def _is_dense(x: torch.Tensor) -> bool:
@@ -43,12 +44,11 @@ class Activations(NamedTuple):
         scales = None if self.scales is None else self.scales[batches, rows]
         return Activations(self.data[batches, rows], scales, self.format)
 
-    def flat(self) -> Activations:
+    def flat(self, work: Work = DIRECT) -> Activations:
         """As ``[batch * M, ...]``, quantised if it is to be, and with aligned rows."""
         data = self.data.flatten(0, 1)
         if self.format and self.scales is None:
-            quantised = quantize_mx(data, self.format)
-            return Activations(quantised.data, quantised.scales, self.format)
+            return Activations(*quantize(data, self.format, "floor", work), self.format)
         scales = None if self.scales is None else self.scales.flatten(0, 1)
         return Activations(with_aligned_rows(data), scales, self.format)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
+from .._replay import DIRECT, Work
 from ._launch import Request, launch
 from ._operands import Activations, Plain, Weights
 from ._packing import SLAB
@@ -16,25 +17,30 @@ from ._weights import PREPARE
 ACTIVATION_BYTES, WEIGHT_BYTES = 640 << 20, 320 << 20
 
 
-def multiply(request: Request, a: Activations, b: Weights, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+def multiply(
+    request: Request, a: Activations, b: Weights, bias: torch.Tensor | None, out: torch.Tensor, work: Work = DIRECT
+) -> None:
     """``out[batch, M, N] = a @ b.T + bias``. Nothing is empty."""
     if not isinstance(b, Plain):
-        return _by_tokens(request, a, b, bias, out)
+        return _by_tokens(request, a, b, bias, out, work)
     batch, _, n = out.shape
     pack, padded = PREPARE.get(request.kernel), -(-n // SLAB) * SLAB
     for batches, rows in _slices(batch, padded, b.row_workspace(bool(pack)), WEIGHT_BYTES):
         if rows.start < n:
             part = pack(b.part(batches, rows), request.weights) if pack else b.part(batches, rows)
-            _by_tokens(request, a.part(batches), part, None if bias is None else bias[rows], out[batches, :, rows])
+            offsets = None if bias is None else bias[rows]
+            _by_tokens(request, a.part(batches), part, offsets, out[batches, :, rows], work)
             del part  # before the next one is allocated
 
 
-def _by_tokens(request: Request, a: Activations, b: Weights, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+def _by_tokens(
+    request: Request, a: Activations, b: Weights, bias: torch.Tensor | None, out: torch.Tensor, work: Work
+) -> None:
     (batch, m, _), row_bytes = out.shape, a.row_workspace(request.k)
     if batch * m * row_bytes <= ACTIVATION_BYTES:
-        return launch(request, a.flat(), b, bias, out)
+        return launch(request, a.flat(work), b, bias, out, work)
     for batches, rows in _slices(batch, m, row_bytes, ACTIVATION_BYTES):
-        launch(request, a.part(batches, rows).flat(), b.part(batches), bias, out[batches, rows])
+        launch(request, a.part(batches, rows).flat(work), b.part(batches), bias, out[batches, rows], work)
 
 
 def _slices(batch: int, rows: int, row_bytes: int, budget: int) -> Iterator[tuple[slice, slice]]:

@@ -9,12 +9,13 @@ import torch
 import flydsl.compiler as flyc
 
 from ..mx import MXTensor
-from ._api import launch_gemm, make_request
+from ._api import launch_gemm
 from ._config import Problem
 from ._gfx950.tiling import choose_tile
 from ._heuristic import choose_config
 from ._launch import Request, describe
 from ._operands import Activations
+from ._product import make_request
 from ._weights import PreshuffledWeight
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ import flydsl.compiler as flyc
 import flydsl.expr as fx
 from flydsl.runtime.device import device_properties
 
+from .._replay import describe
 from .._tensors import with_aligned_rows
 from ..mx import MXTensor
 from ..mx._formats import FORMATS
@@ -21,6 +23,7 @@ from ._packing import LINE, PACKET_K, SLAB, WARPGROUP, pack_kernel, packet_lines
 from ._portable import default_atom
 
 NATIVE = {"sm_90a": "hopper", _gfx950.ARCH: "gfx950"}  # the architectures that have a kernel of their own
+_as_key = functools.lru_cache(4096)(repr)  # a string remembers its hash
 
 
 class PreshuffledWeight:
@@ -30,8 +33,13 @@ class PreshuffledWeight:
         shape, dtype, device: those of the weight.
     """
 
-    def __init__(self, weight: MXTensor, tensors: Weights) -> None:
-        self.shape, self.dtype, self.device, self._tensors = weight.shape, weight.dtype, weight.device, tensors
+    def __init__(self, shape: torch.Size, dtype: str, tensors: Weights) -> None:
+        self.shape, self.dtype, self.device, self._tensors = shape, dtype, tensors[0].device, tensors
+
+    @functools.cached_property
+    def _description(self) -> str:
+        """The same for weights that differ only in their values and addresses."""
+        return _as_key((type(self._tensors).__name__, self.shape, self.dtype, *map(describe, self._tensors)))
 
     def unshuffle(self) -> MXTensor:
         """The weight that this was made from, bit for bit."""
@@ -74,8 +82,8 @@ def preshuffle(b: MXTensor) -> PreshuffledWeight:
     check_weight(b)
     plain, kernel = batched(b), default_kernel(device_properties(b.device).target.arch)
     if kernel in PREPARE and b.shape.numel():
-        return PreshuffledWeight(b, PREPARE[kernel](plain, b.dtype))
-    return PreshuffledWeight(b, Plain(*(x.clone(memory_format=torch.contiguous_format) for x in plain)))
+        return PreshuffledWeight(b.shape, b.dtype, PREPARE[kernel](plain, b.dtype))
+    return PreshuffledWeight(b.shape, b.dtype, Plain(*(x.clone(memory_format=torch.contiguous_format) for x in plain)))
 
 
 def pack(weights: Plain, dtype: str) -> Packed:

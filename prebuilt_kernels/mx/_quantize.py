@@ -1,4 +1,4 @@
-"""``quantize_mx``: each thread turns one block of floats into a scale and 32 codes."""
+"""Quantising: each thread turns one block of floats into a scale and 32 codes."""
 
 from __future__ import annotations
 
@@ -10,40 +10,27 @@ import torch
 import flydsl.compiler as flyc
 import flydsl.expr as fx
 
-from .._tensors import VECTOR_BYTES, check_device, check_tensor, with_aligned_rows
-from ._formats import BLOCK, FORMATS, NAN_SCALE, SCALE_BIAS, Format, format_named
-from ._tensor import MXTensor
+from .._replay import DIRECT, Work
+from .._tensors import VECTOR_BYTES, with_aligned_rows
+from ._formats import BLOCK, FORMATS, NAN_SCALE, SCALE_BIAS, Format
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_ROUNDINGS = ("floor", "ceil", "nearest")
 _THREADS = 128
 
 
-def quantize_mx(x: torch.Tensor, dtype: str, *, rounding: str = "floor") -> MXTensor:
-    """Quantise ``[..., K]`` floats to ``"fp4"``, ``"fp6"`` or ``"fp8"``, in blocks of 32 along K.
-
-    Elements round to nearest even and saturate. A block that holds NaN or Inf gets the NaN scale.
-
-    Args:
-        rounding: picks each block's scale from its largest magnitude. ``"floor"`` is the OCP rule,
-            ``floor(log2(amax)) - emax``; ``"ceil"`` is the smallest scale that clips nothing; ``"nearest"`` is
-            FlyDSL's.
-    """
-    form = format_named("dtype", dtype)
-    check_tensor("x", x, FLOATS)
-    check_device("x", x.device)
-    if rounding not in _ROUNDINGS:
-        raise ValueError(f"rounding must be 'floor', 'ceil' or 'nearest', got {rounding!r}")
-    if not x.ndim or x.shape[-1] % BLOCK:
-        raise ValueError(f"the last axis of x must be a multiple of {BLOCK}, got the shape {tuple(x.shape)}")
-    blocks = x.shape[-1] // BLOCK
-    data = torch.empty((*x.shape[:-1], blocks * form.block_bytes), dtype=torch.uint8, device=x.device)
-    scales = torch.empty((*x.shape[:-1], blocks), dtype=torch.uint8, device=x.device)
+def quantize(x: torch.Tensor, dtype: str, rounding: str, work: Work = DIRECT) -> tuple[torch.Tensor, torch.Tensor]:
+    """The data and the scales of a checked ``x``."""
+    data, scales = allocate(x, dtype, work)
     if x.numel():
-        _quantize(
-            with_aligned_rows(x.detach().reshape(-1, x.shape[-1])), data.view(-1), scales.view(-1), dtype, rounding
-        )
-    return MXTensor(data, scales, dtype)
+        rows = with_aligned_rows(x.detach().reshape(-1, x.shape[-1]))
+        work.call(_quantize, rows, data.view(-1), scales.view(-1), dtype, rounding)
+    return data, scales
+
+
+def allocate(x: torch.Tensor, dtype: str, work: Work = DIRECT) -> tuple[torch.Tensor, torch.Tensor]:
+    rows, blocks = x.shape[:-1], x.shape[-1] // BLOCK
+    data = work.empty(x, (*rows, blocks * FORMATS[dtype].block_bytes), torch.uint8)
+    return data, work.empty(x, (*rows, blocks), torch.uint8)
 
 
 @flyc.jit

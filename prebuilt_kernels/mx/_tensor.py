@@ -13,6 +13,10 @@ from ._formats import BLOCK, FORMATS, NAN_SCALE, SCALE_BIAS, format_named
 _PACKED = {"fp4": (torch.float4_e2m1fn_x2,), "fp6": (), "fp8": (torch.float8_e4m3fn,)}
 
 
+def _as_bytes(x: torch.Tensor) -> torch.Tensor:
+    return x if x.dtype == torch.uint8 else x.view(torch.uint8)
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class MXTensor:
     """Values of shape ``[..., K]``, quantised in blocks of 32 along K.
@@ -35,15 +39,16 @@ class MXTensor:
         check_tensor("data", self.data, (torch.uint8, *_PACKED[self.dtype]))
         check_tensor("scales", self.scales, (torch.uint8, torch.float8_e8m0fnu))
         check_device("scales", self.scales.device, "data", self.data.device)
-        data, scales = self.data.view(torch.uint8), self.scales.view(torch.uint8)
-        if scales.ndim and data.shape == (*scales.shape, block_bytes):
+        data, scales = _as_bytes(self.data), _as_bytes(self.scales)
+        if scales.ndim and data.ndim > scales.ndim and data.shape == (*scales.shape, block_bytes):
             data = data.flatten(-2)
         if not scales.ndim or data.shape != (*scales.shape[:-1], scales.shape[-1] * block_bytes):
             raise ValueError(
                 f"data must have {block_bytes} bytes of {self.dtype} for each of the scales, along the last axis; "
                 f"got data of shape {tuple(self.data.shape)} and scales of shape {tuple(scales.shape)}"
             )
-        vars(self).update(data=data, scales=scales)
+        object.__setattr__(self, "data", data)
+        object.__setattr__(self, "scales", scales)
 
     @property
     def shape(self) -> torch.Size:

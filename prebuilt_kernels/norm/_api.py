@@ -1,45 +1,18 @@
-"""RMSNorm on torch tensors: the checks, and autograd."""
+"""RMSNorm on torch tensors."""
 
 from __future__ import annotations
 
-import numbers
 from typing import Any
 
 import torch
 
-from .._tensors import check_device, check_tensor
+from .._operators import detached, is_traced
+from .._tensors import check_tensor
+from ._checks import FLOATS, check_backward, check_forward, checked_eps
 from ._launch import backward, forward
+from ._operators import Differentiable
 
 EPS = 1e-5
-MAX_WIDTH = 2**30  # columns are counted in 32 bits
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-
-
-def _check_beside(name: str, tensor: Any, x: torch.Tensor, dtypes: tuple[torch.dtype, ...], shape: torch.Size) -> None:
-    check_tensor(name, tensor, dtypes)
-    check_device(name, tensor.device, "x", x.device)
-    if tensor.shape != shape:
-        raise ValueError(
-            f"{name} must have the shape {tuple(shape)} to go with x of {tuple(x.shape)}, got {tuple(tensor.shape)}"
-        )
-
-
-def _check(x: Any, weight: Any) -> None:
-    check_tensor("x", x, _FLOATS)
-    check_device("x", x.device)
-    if not x.ndim or not 0 < x.shape[-1] <= MAX_WIDTH:
-        raise ValueError(f"x must have a last axis of 1 to {MAX_WIDTH} elements, got the shape {tuple(x.shape)}")
-    _check_beside(
-        "weight", weight, x, (x.dtype,) if x.dtype == torch.float32 else (x.dtype, torch.float32), x.shape[-1:]
-    )
-
-
-def checked_eps(eps: Any) -> float:
-    if isinstance(eps, bool) or not isinstance(eps, float | numbers.Real):
-        raise TypeError(f"eps must be a number, got {eps!r}")
-    if not float(eps) >= 0:
-        raise ValueError(f"eps must be zero or more, got {eps}")
-    return float(eps)
 
 
 def rmsnorm_fwd(
@@ -49,7 +22,10 @@ def rmsnorm_fwd(
 
     ``rstd`` is None unless ``store_rstd``; then it is each row's ``rsqrt(mean(x**2) + eps)``, in f32.
     """
-    _check(x, weight)
+    if is_traced(x):
+        y, _, rstd = torch.ops.prebuilt_kernels.rmsnorm(detached(x), None, detached(weight), eps)
+        return y, rstd if store_rstd else None
+    check_forward(x, None, weight)
     y, _, rstd = forward(x, None, weight, checked_eps(eps), store_rstd)
     return y, rstd
 
@@ -61,32 +37,20 @@ def rmsnorm_bwd(
 
     ``rstd`` is what :func:`rmsnorm_fwd` stored. It holds ``eps`` already, so that argument has no effect.
     """
-    _check(x, weight)
-    _check_beside("dout", dout, x, (x.dtype,), x.shape)
-    _check_beside("rstd", rstd, x, (torch.float32,), x.shape[:-1])
+    if is_traced(x):
+        return torch.ops.prebuilt_kernels.rmsnorm_bwd(detached(x), detached(weight), detached(dout), None, rstd)
+    check_backward(x, weight, dout, None, rstd)
     return backward(x, weight, dout, None, rstd)
 
 
-class _Differentiable(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, eps: float) -> Any:
-        y, added, rstd = forward(x, residual, weight, eps, True)
-        ctx.save_for_backward(x if added is None else added, weight, rstd)
-        ctx.set_materialize_grads(False)
-        return y, added
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dy: torch.Tensor | None, dadded: torch.Tensor | None) -> Any:
-        x, weight, rstd = ctx.saved_tensors
-        dx, dweight = (dadded, None) if dy is None else backward(x, weight, dy, dadded, rstd)
-        return dx, dx if ctx.needs_input_grad[1] else None, dweight, None
-
-
 def _apply(x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, eps: float) -> Any:
+    """``(y, x + residual, ...)``."""
+    if is_traced(x):
+        return torch.ops.prebuilt_kernels.rmsnorm(x, residual, weight, eps)
+    check_forward(x, residual, weight)
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, residual, weight)):
-        return _Differentiable.apply(x, residual, weight, checked_eps(eps))
-    return forward(x, residual, weight, checked_eps(eps), False)[:2]
+        return Differentiable.apply(x, residual, weight, checked_eps(eps))
+    return forward(x, residual, weight, checked_eps(eps), False)
 
 
 def rmsnorm(x: torch.Tensor, weight: torch.Tensor, eps: float = EPS) -> torch.Tensor:
@@ -96,7 +60,6 @@ def rmsnorm(x: torch.Tensor, weight: torch.Tensor, eps: float = EPS) -> torch.Te
         x: ``[..., N]``, in bf16, f16 or f32.
         weight: ``[N]``, in the type of ``x`` or in f32.
     """
-    _check(x, weight)
     return _apply(x, None, weight, eps)[0]
 
 
@@ -107,9 +70,9 @@ def fused_add_rmsnorm(
 
     Returns the result and that sum, or without ``prenorm`` only the result.
     """
-    _check(x, weight)
-    _check_beside("residual", residual, x, (x.dtype,), x.shape)
-    y, added = _apply(x, residual, weight, eps)
+    check_tensor("x", x, FLOATS)
+    check_tensor("residual", residual, (x.dtype,))
+    y, added = _apply(x, residual, weight, eps)[:2]
     return (y, added) if prenorm else y
 
 
@@ -118,7 +81,7 @@ class RMSNorm(torch.nn.RMSNorm):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """Normalise over the last axes of ``x``, which are ``normalized_shape``."""
-        check_tensor("x", x, _FLOATS)
+        check_tensor("x", x, FLOATS)
         axes = len(self.normalized_shape)
         if x.shape[-axes:] != self.normalized_shape:
             raise ValueError(f"the shape of x must end in {self.normalized_shape}, got {tuple(x.shape)}")

@@ -9,8 +9,9 @@ import flydsl.compiler as flyc
 import flydsl.expr as fx
 
 from .._tensors import VECTOR_BYTES
-from ._api import EPS, MAX_WIDTH, checked_eps
+from ._api import EPS
 from ._backward import launch_backward
+from ._checks import MAX_WIDTH, checked_eps
 from ._config import Problem, choose_backward, choose_forward
 from ._forward import launch_forward
 

@@ -1,0 +1,48 @@
+"""The checks on the arguments of RMSNorm."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import torch
+
+from .._tensors import check_device, check_tensor
+
+MAX_WIDTH = 2**30  # columns are counted in 32 bits
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def _check_beside(name: str, tensor: Any, x: torch.Tensor, dtypes: tuple[torch.dtype, ...], shape: torch.Size) -> None:
+    check_tensor(name, tensor, dtypes)
+    check_device(name, tensor.device, "x", x.device)
+    if tensor.shape != shape:
+        raise ValueError(
+            f"{name} must have the shape {tuple(shape)} to go with x of {tuple(x.shape)}, got {tuple(tensor.shape)}"
+        )
+
+
+def check_forward(x: Any, residual: Any, weight: Any) -> None:
+    check_tensor("x", x, FLOATS)
+    check_device("x", x.device)
+    if not x.ndim or not 0 < x.shape[-1] <= MAX_WIDTH:
+        raise ValueError(f"x must have a last axis of 1 to {MAX_WIDTH} elements, got the shape {tuple(x.shape)}")
+    _check_beside(
+        "weight", weight, x, (x.dtype,) if x.dtype == torch.float32 else (x.dtype, torch.float32), x.shape[-1:]
+    )
+    if residual is not None:
+        _check_beside("residual", residual, x, (x.dtype,), x.shape)
+
+
+def check_backward(x: Any, weight: Any, dout: Any, dadded: Any, rstd: Any) -> None:
+    check_forward(x, dadded, weight)
+    _check_beside("dout", dout, x, (x.dtype,), x.shape)
+    _check_beside("rstd", rstd, x, (torch.float32,), x.shape[:-1])
+
+
+def checked_eps(eps: Any) -> float:
+    if isinstance(eps, bool) or not isinstance(eps, float | numbers.Real):
+        raise TypeError(f"eps must be a number, got {eps!r}")
+    if not float(eps) >= 0:
+        raise ValueError(f"eps must be zero or more, got {eps}")
+    return float(eps)

@@ -1,9 +1,31 @@
-"""Asynchronous copies from global to shared memory."""
+"""Asynchronous copies from global memory, to shared memory or to L2."""
 
 from dataclasses import dataclass
 
 from ..ir.llvm import Val
 from .instruction import Access, Instruction, Machine, Ptx, Queue, register
+
+
+def hinted(opcode: str, operands: str, evict_first: bool) -> str:
+    """The PTX of a load whose data, if ``evict_first``, is the first to leave L2."""
+    if not evict_first:
+        return f"{opcode} {operands};"
+    policy = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+    return f"{{ {policy} {opcode}.L2::cache_hint {operands}, policy; }}"
+
+
+@register
+@dataclass(frozen=True)
+class Prefetch(Instruction):
+    """Bring the line at an address into L2. No address faults."""
+
+    name = "prefetch"
+
+    def ptx(self, code: Ptx, address: Val) -> None:
+        code.asm("prefetch.global.L2 [$0];", address)
+
+    def model(self, m: Machine, address: Val) -> None:
+        pass
 
 
 @register
@@ -13,10 +35,19 @@ class CpAsync(Instruction):
 
     name = "cp_async"
     size: int
+    evict_first: bool
 
     def ptx(self, code: Ptx, destination: Val, source: Val, read: Val) -> None:
-        cache = "cg" if self.size == 16 else "ca"
-        code.asm(f"cp.async.{cache}.shared.global [$0], [$1], {self.size}, $2;", destination, source, read)
+        opcode = f"cp.async.{'cg' if self.size == 16 else 'ca'}.shared.global"
+        text = hinted(opcode, f"[$0], [$1], {self.size}, $2", self.evict_first)
+        if self.evict_first:
+            # ptxas 13.0 to 13.3 write an illegal instruction if a hinted copy's destination has a part that is the same
+            # in all lanes. So the address goes through a permute that changes nothing, but depends on the lane.
+            hide = (
+                ".reg .b32 to; mov.b32 to, %laneid; and.b32 to, to, 4; or.b32 to, to, 0x3210; prmt.b32 to, $0, $0, to;"
+            )
+            text = f"{{ {hide} {text.replace('$0', 'to')} }}"
+        code.asm(text, destination, source, read)
 
     def model(self, m: Machine, destination: Val, source: Val, read: Val) -> None:
         m.compute(self._issue, "void", destination, source, read)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ..ir.llvm import Operand, Record, Val
 from . import mbarrier
+from .cp_async import hinted
 from .instruction import Access, Instruction, Machine, Ptx, Queue, register, registers
 
 MAX_RANK = 5
@@ -65,12 +66,10 @@ class TmaLoad(Instruction):
     evict_first: bool
 
     def ptx(self, code: Ptx, destination: Val, tensor: Val, barrier: Val, mask: Val, *origin: Val) -> None:
-        text = f"cp.async.bulk.tensor.{self.rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        text += ".multicast::cluster" * self.multicast + ".L2::cache_hint" * self.evict_first
-        text += f" [$0], [$1, {registers(4, self.rank)}], [$2]" + ", $3" * self.multicast
-        if self.evict_first:
-            text = f"{{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy; {text}, policy; }}"
-        code.asm(text + ";" * (not self.evict_first), destination, tensor, barrier, mask.to("i16"), *origin)
+        opcode = f"cp.async.bulk.tensor.{self.rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        opcode += ".multicast::cluster" * self.multicast
+        operands = f"[$0], [$1, {registers(4, self.rank)}], [$2]" + ", $3" * self.multicast
+        code.asm(hinted(opcode, operands, self.evict_first), destination, tensor, barrier, mask.to("i16"), *origin)
 
     def model(self, m: Machine, *operands: Val) -> None:
         m.compute(self._issue, "void", *operands)

@@ -9,21 +9,22 @@ from ...layout import Layout, recast_layout
 from ..copy_atom import CopyOp, check_same_width
 from ..enum import AddressSpace
 from ..numeric import Int32
+from ..pointer import Pointer
 from ..tensor import Tensor
 from ..vector import Vector
 from .operands import address_in, static_count, words
 
-__all__ = ["CpAsync", "LdMatrix", "StMatrix", "cp_async_commit", "cp_async_wait"]
+__all__ = ["CpAsync", "LdMatrix", "StMatrix", "cp_async_commit", "cp_async_wait", "prefetch"]
 
 
 class CpAsync(CopyOp):
     """An asynchronous copy of 32, 64 or 128 bits from global to shared memory.
 
     With ``zero_fill``, a false predicate writes zeros instead of skipping the copy. The state ``src_bytes`` reads only
-    that many bytes, and fills the rest with zeros.
+    that many bytes, and fills the rest with zeros, and ``evict_first=True`` marks data that is read once.
     """
 
-    fields = ("src_bytes",)
+    fields = ("src_bytes", "evict_first")
 
     def __init__(self, bit_size: int = 128, zero_fill: bool = False) -> None:
         if bit_size not in (32, 64, 128):
@@ -32,14 +33,20 @@ class CpAsync(CopyOp):
 
     def call(self, src: Tensor, dst: Tensor, pred: Any, **state: Any) -> None:
         if pred is not None and self.zero_fill:
-            pred, state = None, {"src_bytes": pred.select(state.get("src_bytes", self.bit_size // 8), 0)}
+            pred, state = None, state | {"src_bytes": pred.select(state.get("src_bytes", self.bit_size // 8), 0)}
         super().call(src, dst, pred, **state)
 
     def move(self, src: Tensor, dst: Tensor, **state: Any) -> None:
         check_same_width(self, src, dst)
         target = address_in(AddressSpace.Shared, dst._pointer_at(), self)
         source = address_in(AddressSpace.Global, src._pointer_at(), self)
-        cp_async.CpAsync(self.bit_size // 8)(target, source, Int32(state.get("src_bytes", self.bit_size // 8))._ir())
+        read = Int32(state.get("src_bytes", self.bit_size // 8))
+        cp_async.CpAsync(self.bit_size // 8, bool(state.get("evict_first")))(target, source, read._ir())
+
+
+def prefetch(pointer: Pointer) -> None:
+    """Start bringing the 128-byte line of global memory at ``pointer`` into L2. The address need not be valid."""
+    cp_async.Prefetch()(address_in(AddressSpace.Global, pointer, "prefetch"))
 
 
 def cp_async_commit() -> None:

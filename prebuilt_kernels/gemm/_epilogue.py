@@ -98,7 +98,7 @@ class Epilogue:
             row_factors = [[fx.isnan(factor).select(factor, 1.0) for factor in pair] for pair in row_factors]
         self._meet_with_buffers_free()
         if plan.splits > 1:
-            exchange = self._publish(sums)
+            exchange, gathered = self._publish(sums)
         places = itertools.product(fx.range_constexpr(plan.slabs), fx.range_constexpr(plan.tokens // plan.piece))
         for number, (slab, piece) in enumerate(places):
             if plan.splits == 1 or (number * plan.warpgroups + self._warpgroup) % plan.splits == fx.block_idx.x:
@@ -116,7 +116,7 @@ class Epilogue:
                 else:
                     self._store_direct(values, corner)
         if plan.splits > 1:
-            nvvm.cluster_barrier()  # no block may exit while another reads its sums
+            self._outlast_readers(gathered)
         elif self._folded:
             self._meet()  # the next tile's factors overwrite these
 
@@ -128,15 +128,30 @@ class Epilogue:
 
     # Splits of K
 
-    def _publish(self, sums: Any) -> Any:
-        """Put the sums where the cluster can read them, as (4 values, quad). That overwrites the ring."""
-        plan = self._plan
+    @flyc.jit
+    def _publish(self, sums: Any) -> tuple[Any, nvvm.Mbarrier]:
+        """Put the sums where the cluster can read them, as (4 values, quad). That overwrites the ring.
+
+        Also returns the barrier at which each warp of the cluster will say that it has read them.
+        """
+        plan, gathered = self._plan, self._ring.gathered
+        if fx.thread_idx.x == 0:
+            gathered.init(plan.splits * plan.consumers // 32)
+            nvvm.mbarrier_init_fence()
         start = fx.recast_iter(fx.Float32, self._ring.memory) + 4 * fx.thread_idx.x
         exchange = start.view(fx.make_layout((4, fx.size(sums) // 4), (1, 4 * plan.consumers)))
         nvvm.named_barrier(1, plan.consumers)
         exchange.store(sums.load())
         nvvm.cluster_barrier()
-        return exchange
+        return exchange, gathered
+
+    @flyc.jit
+    def _outlast_readers(self, gathered: nvvm.Mbarrier) -> None:
+        """No block may exit while another reads its sums. A cluster barrier would also wait for the stores."""
+        fx.warp_barrier()
+        if fx.lane_id() < self._plan.splits:
+            gathered.arrive(block=fx.lane_id())
+        gathered.wait(0)
 
     def _gather(self, exchange: Any, number: int) -> Any:
         """One piece, added up in the order of the blocks, so that every run gives the same bits."""

@@ -21,12 +21,13 @@ from ._plan import Plan
 from ._ring import Ring, box_layout, panel_layout
 
 _BAND = 4  # tiles of tokens that sweep over the weights together, so that both stay in L2
+_PREFETCH_BYTES = 64 << 10  # for a multiprocessor: its first loads queue behind them
 
 
 class Inputs(NamedTuple):
     """TMA atoms."""
 
-    weights: Any  # (batch * slabs, lines, 128)
+    weights: Any  # (batch * slabs, packets, lines, 128)
     bf16: Any  # (M, K, planes * batch)
     e4m3: Any
 
@@ -45,7 +46,10 @@ class Schedule(NamedTuple):
     def tiles(self) -> Any:
         return self.batch * self.token_tiles * self.row_tiles
 
+    @flyc.jit
     def tile(self, number: Any) -> Tile:
+        if (self.token_tiles == 1) & (number < self.row_tiles):  # a short kernel cannot spare the time to divide
+            return Tile(fx.Int32(0), fx.Int32(0), number * self.plan.rows)
         batch, number = _divide(number, self.token_tiles * self.row_tiles)
         band, number = _divide(number, _BAND * self.row_tiles)
         row, token = _divide(number, fx.min(_BAND, self.token_tiles - band * _BAND))
@@ -66,7 +70,10 @@ def _divide(a: Any, b: Any) -> tuple[Any, Any]:
 def launch_hopper(plan: Plan, wide: Any, packets: Any, output: Output, verdicts: Any, spill: Any, blocks: Any) -> None:
     """``wide`` is bf16 (M, K, planes * batch). ``blocks`` is the number of blocks, or of clusters if K is split."""
     n, m, batch = map(fx.Int32, output.tensor.shape.unpack())
-    e4m3 = None
+    e4m3, lines = None, packet_lines(plan.form)
+    (slabs, length, _), step = packets.shape.unpack(), packets.stride[0].unpack()
+    layout = fx.make_layout((slabs, length // lines, lines, LINE), (step, lines * LINE, LINE, 1))
+    packets = fx.get_iter(packets).view(layout)
     if plan.folds:
         strides = [1 if mode == 1 else 2 * stride for mode, stride in enumerate(wide.stride.unpack())]
         folded = fx.recast_iter(fx.Float8E4M3FN, fx.get_iter(wide)).view(fx.make_layout(wide.shape, strides))
@@ -91,8 +98,12 @@ def launch_hopper(plan: Plan, wide: Any, packets: Any, output: Output, verdicts:
 def hopper_kernel(schedule: Schedule, inputs: Inputs, output: Output, verdicts: Any, spill: Any) -> None:
     plan = schedule.plan
     if fx.thread_idx.x == plan.consumers:
-        _prefetch(schedule, inputs)
+        for atom in inputs:
+            if atom is not None:
+                atom.prefetch()
     ring = Ring(plan)
+    if fx.thread_idx.x == 0:
+        _prefetch(schedule, inputs)
     wait_for_inputs()
     if plan.folds and all_fold(verdicts):
         _take_roles(schedule, inputs, output, ring, spill, folded=True)
@@ -114,49 +125,52 @@ def _take_roles(schedule: Schedule, inputs: Inputs, output: Output, ring: Ring, 
         _consume(schedule, output, ring, folded, spill)
 
 
-def _weights_at(schedule: Schedule, tma: Any, tile: Tile, packet: Any) -> Any:
-    return tma.box_at(tile.batch * schedule.slabs + tile.row // SLAB, packet * packet_lines(schedule.plan.form), 0)
+def _weights_at(schedule: Schedule, tma: Any, tile: Tile, box: Any) -> Any:
+    return tma.box_at(tile.batch * schedule.slabs + tile.row // SLAB, box * schedule.plan.packets(False), 0, 0)
 
 
 @flyc.jit
 def _prefetch(schedule: Schedule, inputs: Inputs) -> None:
     """Start the first weights on their way to L2. Unlike a load, that is safe before the kernel ahead has ended."""
     plan = schedule.plan
-    for atom in inputs:
-        if atom is not None:
-            atom.prefetch()
-    per_stage, (first, last) = plan.packets(plan.folds), schedule.stages(plan.folds)
+    per_stage, (first, last) = 1 + plan.folds, schedule.stages(plan.folds)
     tile = schedule.tile(fx.block_idx.y)
-    for packet in range(first * per_stage, fx.min(first + plan.stages, last) * per_stage):
-        inputs.weights.prefetch(_weights_at(schedule, inputs.weights, tile, packet))
+    count = max(1, _PREFETCH_BYTES // plan.resident // plan.box_bytes)
+    for box in range(first * per_stage, fx.min(first * per_stage + count, last * per_stage)):
+        inputs.weights.prefetch(_weights_at(schedule, inputs.weights, tile, box))
 
 
 @flyc.jit
 def _produce(schedule: Schedule, inputs: Inputs, ring: Ring, folded: bool) -> None:
     plan, tma = schedule.plan, inputs.e4m3 if folded else inputs.bf16
     panels = ring.panels(fx.Float8E4M3FN if folded else fx.BFloat16)
-    per_stage, width = plan.packets(folded), LINE if folded else LINE // 2
-    nbytes = plan.panels * plan.panel_bytes + per_stage * plan.box_bytes
-    state = nvvm.PipelineState()
-    for number in range(fx.block_idx.y, schedule.tiles, fx.grid_dim.y):
+    boxes, width = 1 + folded, LINE if folded else LINE // 2
+    nbytes = plan.panels * plan.panel_bytes + boxes * plan.box_bytes
+    state, number = nvvm.PipelineState(), fx.block_idx.y
+    while number < schedule.tiles:
         tile = schedule.tile(number)
         for step in range(*schedule.stages(folded)):
             full = ring.pipeline.acquire(state, nbytes)
-            for i in fx.range_constexpr(per_stage):
-                box = _weights_at(schedule, inputs.weights, tile, step * per_stage + i)
-                fx.copy(inputs.weights, box, ring.box(state.stage, i), mbarrier=full)
+            for i in fx.range_constexpr(boxes):
+                box = _weights_at(schedule, inputs.weights, tile, step * boxes + i)
+                if schedule.token_tiles == 1:  # no other block wants these weights
+                    fx.copy(inputs.weights, box, ring.box(state.stage, i), mbarrier=full, evict_first=True)
+                else:
+                    fx.copy(inputs.weights, box, ring.box(state.stage, i), mbarrier=full)
             for i in fx.range_constexpr(plan.panels):
-                k = step * per_stage * PACKET_K + i // plan.planes * width
+                k = step * plan.packets(folded) * PACKET_K + i // plan.planes * width
                 box = tma.box_at(tile.token, k, i % plan.planes * schedule.batch + tile.batch)
                 fx.copy(tma, box, panels[None, None, i, state.stage], mbarrier=full)
             state = ring.pipeline.next(state)
+        number += fx.grid_dim.y
 
 
 @flyc.jit
 def _consume(schedule: Schedule, output: Output, ring: Ring, folded: bool, spill: Any) -> None:
     plan, epilogue, state = schedule.plan, Epilogue(ring, output, folded), nvvm.PipelineState()
     sums, (first, last) = fx.make_rmem_tensor((plan.tokens // 2, plan.slabs), fx.Float32), schedule.stages(folded)
-    for number in range(fx.block_idx.y, schedule.tiles, fx.grid_dim.y):
+    number = fx.block_idx.y
+    while number < schedule.tiles:
         tile = schedule.tile(number)
         factors = epilogue.start(tile)
         sums.fill(0)
@@ -167,6 +181,7 @@ def _consume(schedule: Schedule, output: Output, ring: Ring, folded: bool, spill
         else:
             state = multiply_bf16(sums, ring, state, last - first)
         epilogue.finish(sums, tile, factors)
+        number += fx.grid_dim.y
     epilogue.drain()
 
 

@@ -12,7 +12,7 @@ import flydsl.compiler as flyc
 import flydsl.expr as fx
 from flydsl.expr import nvvm
 
-from ._packing import PACKET_K, SLAB, table_origin
+from ._packing import PACKET_K, SLAB, bf16_tables, table_origin
 from ._plan import LONG_K
 from ._ring import Ring
 
@@ -37,14 +37,14 @@ def multiply_bf16(sums: Any, ring: Ring, state: Any, count: Any) -> Any:
     fragments = [mma.make_fragment_A((SLAB, PACKET_K // len(groups))) for _ in range(2)]
     if count <= 0:  # with no wgmma on the way to the last wait, ptxas would serialise them all
         return state
-    previous = state
+    previous, tables = state, bf16_tables()
     for k in range(count):
         pipeline.wait(state)
         loaded = {place: ring.read(state.stage, *place) for place in packets}
         for turn, ((packet, slab), blocks) in enumerate(itertools.product(packets, groups)):
             fragment = fragments[turn % 2]
             acc = fx.append(fx.group(sums[None, slab], 0, -1), fx.make_layout(1, 0), n=3)
-            _fill(fragment, [register for block in blocks for register in loaded[packet, slab].to_bf16(block)])
+            _fill(fragment, [register for block in blocks for register in loaded[packet, slab].to_bf16(block, tables)])
             nvvm.wgmma_fence()
             for plane in fx.range_constexpr(plan.planes):
                 panel = tCsB[None, None, None, packet * plan.planes + plane, state.stage]

@@ -62,25 +62,25 @@ class Packet(NamedTuple):
         groups, scales = _places(pointer, thread, form)
         return Packet(form, [word for group in groups for word in group.load(fx.T.i32x4)], scales.load())
 
-    def to_bf16(self, block: int) -> list[Any]:
+    def to_bf16(self, block: int, tables: list[Any]) -> list[Any]:
         """The eight registers of a block, in the order of two k16 instructions."""
         rows = []
         for h in range(2):
             # Two scales at a time become bf16, where scale 0 is subnormal. Rows with a NaN scale end up NaN by factor.
             both = ((self.scales << 7 if h == 0 else self.scales >> 1) & 0x7F80 * BOTH).bitcast(fx.Int32)
             powers = fx.maxnumf(fx.Int32x1(both).bitcast(fx.BFloat16), 2.0**-127)
-            rows.append((self._values(block, h) * powers[block]).bitcast(fx.Int32))
+            rows.append((self._values(block, h, tables) * powers[block]).bitcast(fx.Int32))
         return [row[pair] for pair in range(4) for row in rows]
 
-    def _values(self, block: int, h: int) -> Any:
+    def _values(self, block: int, h: int, tables: list[Any]) -> Any:
         pairs = []
         if self.form.name == "fp8":
             for word in self.words[4 * block + h :: 2][:2]:
                 pairs += [x >> 4 & 0x7F0 * BOTH | x & fx.Int32(0x8000 * BOTH) for x in (word, word << 8)]
             return unbias(fx.Vector.from_elements(pairs).bitcast(fx.BFloat16), self.form)
         for magnitudes, signs in _quads(self.words[2 * block + h]):
-            high, low = nvvm.byte_permute(*_BF16_HIGH, magnitudes) | signs, nvvm.byte_permute(*_BF16_LOW, magnitudes)
-            pairs += [nvvm.byte_permute(low, high, selector) for selector in (0x5140, 0x7362)]
+            high, low = (nvvm.byte_permute(*table, magnitudes) for table in tables)
+            pairs += [nvvm.byte_permute(low, high | signs, selector) for selector in (0x5140, 0x7362)]
         return fx.Vector.from_elements(pairs).bitcast(fx.BFloat16)
 
     def to_e4m3(self, block: int, origins: list[Any]) -> list[Any]:
@@ -93,6 +93,12 @@ class Packet(NamedTuple):
                 [nvvm.byte_permute(low, high, quad) | signs for quad, signs in _quads(self.words[2 * block + h])]
             )
         return [row[quad] for quad in range(2) for row in rows]
+
+
+def bf16_tables() -> list[Any]:
+    """The first word of each seems to differ between lanes: ptxas would copy a constant to a register at every use."""
+    either = 0x3210 | fx.lane_id() & 4
+    return [(nvvm.byte_permute(first, first, either), last) for first, last in (_BF16_HIGH, _BF16_LOW)]
 
 
 def table_origin(factor: Any) -> list[Any]:

@@ -53,8 +53,8 @@ class Plan(NamedTuple):
 
     @property
     def box_bytes(self) -> int:
-        """Of one packet of each slab."""
-        return self.slabs * self.warpgroups * packet_lines(self.form) * LINE
+        """Of the weights for a stage of the bf16 loop. A folded stage has two such boxes."""
+        return self.packets(False) * self.slabs * self.warpgroups * packet_lines(self.form) * LINE
 
     @property
     def piece(self) -> int:
@@ -63,7 +63,7 @@ class Plan(NamedTuple):
 
     @property
     def stage_bytes(self) -> int:
-        return self.panels * self.panel_bytes + self.packets(self.folds) * self.box_bytes
+        return self.panels * self.panel_bytes + (1 + self.folds) * self.box_bytes
 
     @property
     def epilogue_bytes(self) -> int:

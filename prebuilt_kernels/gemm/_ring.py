@@ -16,8 +16,9 @@ def panel_layout(plan: Plan, dtype: Any, *outer: int) -> Any:
 
 
 def box_layout(plan: Plan) -> Any:
-    """One packet of each of a tile's slabs, as (slab, line, byte)."""
-    return fx.make_ordered_layout((plan.slabs * plan.warpgroups, packet_lines(plan.form), LINE), (2, 1, 0))
+    """The packets of each of a tile's slabs, as (slab, packet, line, byte)."""
+    shape = plan.slabs * plan.warpgroups, plan.packets(False), packet_lines(plan.form), LINE
+    return fx.make_ordered_layout(shape, (3, 2, 1, 0))
 
 
 class Ring:
@@ -27,6 +28,7 @@ class Ring:
         self.plan = plan
         self.memory = fx.get_iter(fx.make_smem_tensor(plan.ring_bytes, fx.Uint8, alignment=1024))
         self.staging = fx.get_iter(fx.make_smem_tensor(plan.epilogue_bytes, fx.Uint8, alignment=1024))
+        self.gathered = nvvm.Mbarrier.allocate()  # for the epilogue of a split tile
         self.pipeline = nvvm.Pipeline(plan.stages, releases=plan.consumers // 32)
 
     def panels(self, dtype: Any) -> Any:
@@ -35,14 +37,15 @@ class Ring:
             fx.recast_iter(dtype, self.memory), panel_layout(self.plan, dtype, self.plan.panels, self.plan.stages)
         )
 
-    def box(self, stage: Any, packet: int) -> Any:
-        """The weights for one packet's worth of K."""
+    def box(self, stage: Any, number: int) -> Any:
+        """One of a stage's boxes of weights."""
         plan = self.plan
         start = self.memory + plan.stages * plan.panels * plan.panel_bytes
-        return fx.make_view(start + (stage * plan.packets(plan.folds) + packet) * plan.box_bytes, box_layout(plan))
+        return fx.make_view(start + (stage * (1 + plan.folds) + number) * plan.box_bytes, box_layout(plan))
 
     def read(self, stage: Any, packet: int, slab: int) -> Packet:
         """This thread's share of one of its warpgroup's slabs."""
         warpgroup, thread = divmod(fx.thread_idx.x, WARPGROUP)
-        mine = self.box(stage, packet)[warpgroup * self.plan.slabs + slab, None, None]
+        number, packet = divmod(packet, self.plan.packets(False))
+        mine = self.box(stage, number)[warpgroup * self.plan.slabs + slab, packet, None, None]
         return Packet.load(fx.get_iter(mine), thread, self.plan.form)

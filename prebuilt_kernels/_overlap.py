@@ -6,16 +6,16 @@ import flydsl.compiler as flyc
 from flydsl.expr import nvvm
 
 
-def _available() -> bool:
+def can_overlap() -> bool:
     return flyc.get_backend().target.sm >= 90
 
 
 def launch_overlapped(call: Any, **launch: Any) -> None:
     """Launch a kernel that calls :func:`wait_for_inputs` before it touches global memory."""
-    call.launch(dependent=_available(), **launch)
+    call.launch(dependent=can_overlap(), **launch)
 
 
 def wait_for_inputs() -> None:
-    if _available():
+    if can_overlap():
         nvvm.launch_dependents()
         nvvm.grid_dependency_wait()

@@ -12,12 +12,13 @@ from typing import Any
 import flydsl.compiler as flyc
 import flydsl.expr as fx
 
-from .._overlap import launch_overlapped, wait_for_inputs
+from .._overlap import can_overlap, launch_overlapped, wait_for_inputs
 from . import _portable, _tensor_cores
 from ._config import Plan
 from ._division import find_share, read_request
 from ._merge import merge_pieces, slot_of
 from ._operands import Inputs, Piece, States, for_head, row_of
+from ._prefetch import prefetch_share
 from ._softmax import LOG2_E, Sums, advance, exp2, normalize
 
 _MERGE_WARPS = 8
@@ -56,6 +57,8 @@ def decode_attention_kernel(plan: Plan, inputs: Inputs, result: States, pieces: 
         kv_head, turn = divmod(member, team // kv_heads)
         head, head_end = kv_head * group + turn * plan.heads, (kv_head + 1) * group
         if not plan.cooperative:
+            if can_overlap():
+                prefetch_share(plan, inputs, share, shares, kv_head)
             wait_for_inputs()  # this late, so that the arithmetic above overlaps the kernel before
         size, number, at = find_share(inputs, share, shares)
         begin, cut = share * size, fx.Int32x4(0)

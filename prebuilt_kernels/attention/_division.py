@@ -38,7 +38,8 @@ def read_request(inputs: Inputs, number: Any) -> Request:
     length = inputs.capacity
     if inputs.lengths is not None:
         length = inputs.lengths[number]
-        assert 0 <= length <= inputs.capacity, "seq_lens must be between 0 and the tokens that the cache can hold"
+        if isinstance(inputs.lengths, fx.Tensor):  # and not a guess
+            assert 0 <= length <= inputs.capacity, "seq_lens must be between 0 and the tokens that the cache can hold"
         length = fx.min(fx.max(length, 0), inputs.capacity)
     return Request(fx.max(length - inputs.window, 0), length)
 

@@ -49,7 +49,7 @@ class _Stage(NamedTuple):
                 source = tile.row(side, token, chunk * _CHUNK)
                 for byte in range(0, self.row_bytes, self._width):
                     target = self._chunk(side, token, byte, chunk * _CHUNK)
-                    fx.copy_atom_call(atom, (source + byte).view(target.layout), target)
+                    fx.copy(atom, (source + byte).view(target.layout), target, evict_first=True)
 
     def _matrices(self, side: int, token: Any, chunk: Any) -> list[Any]:
         """Four words for each two chunks of the rows."""

@@ -8,7 +8,7 @@ import flydsl.compiler as flyc
 import flydsl.expr as fx
 from flydsl.expr import nvvm
 
-from .._overlap import launch_overlapped, wait_for_inputs
+from .._overlap import can_overlap, launch_overlapped, wait_for_inputs
 from ._config import Config
 from ._forward import block_options
 from ._rows import Held, HeldScale, Part, make_row_sum, sum_row
@@ -51,6 +51,9 @@ def rmsnorm_backward(
         gradient = held[1].read(vector, stage)
         return held[0].read(vector, stage) * scales.read(stage), gradient * weights.read(vector), gradient
 
+    for ahead in fx.range_constexpr(config.stages + 1 if config.stages and can_overlap() else 0):
+        for source in held:
+            source.prefetch(part.first_row + ahead * stride)
     wait_for_inputs()
     if not config.streamed:
         weights.fetch(0)

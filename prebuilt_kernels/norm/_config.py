@@ -11,7 +11,8 @@ from .._tensors import VECTOR_BYTES
 _BLOCK = 512  # threads, at most: each can then have 128 registers
 _SMALL_BLOCK = 128
 _MAX_CLUSTER = 8
-_RING_BYTES = 128 << 10  # of a backward block, unless that is under three stages
+_RING_BYTES = 128 << 10  # of a backward block, unless that is under two stages
+_SHORT_ROW = 2048  # elements: with so few, a thread of the backward pass holds two vectors, and else all that fit
 _OTHER_SHARED_BYTES = 26 << 10  # a backward block's row scales, and its room for adding up
 
 
@@ -97,13 +98,12 @@ def choose_backward(problem: Problem, target: Any) -> Config:
     room = target.max_shared_bytes - _OTHER_SHARED_BYTES
     fitting = 4 if target.is_amd else room // (2 * problem.inputs * _BLOCK * VECTOR_BYTES)  # vectors, in two stages
     most = max(2, min(4, fitting))
-    config = _spread(problem, target, range(2, most + 1), _BLOCK)
-    if config.block < _BLOCK * 3 // 4 and most > 2:  # too few warps to keep up: make room for a second team
-        config = _spread(problem, target, range(3, most + 1), _BLOCK)
+    least = most if problem.width > _SHORT_ROW and not target.is_amd else 2
+    config = _spread(problem, target, range(least, most + 1), _BLOCK)
     if not _can_stage(config, problem, target):
         return config
     stage = stage_bytes(config, problem)
-    stages = min(max(3, _RING_BYTES // stage), 6, room // stage)
+    stages = min(max(2, _RING_BYTES // stage), 6, room // stage)
     return config._replace(stages=stages)
 
 

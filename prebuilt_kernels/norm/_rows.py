@@ -16,6 +16,8 @@ from flydsl.expr import nvvm
 from .._tensors import VECTOR_BYTES
 from ._config import Config
 
+_LINE = 128  # bytes
+
 
 class Part(NamedTuple):
     """This thread's share of a ``rows`` by ``width`` matrix."""
@@ -92,6 +94,14 @@ class Held(NamedTuple):
                 values = nearest.load(fx.T.vec(lanes, self.matrix.dtype))
                 words = values.bitcast(fx.Int32) if lanes > 1 else values
                 target.store(part.has(row, column).select(words, fx.zeros_like(words)).bitcast(values.dtype))
+
+    @flyc.jit
+    def prefetch(self, row: Any) -> None:
+        """Into L2. Unlike a load, that is safe before the kernel ahead has ended."""
+        for vector in fx.range_constexpr(self.part.config.vectors):
+            column = self.part.column(0, vector)
+            if self.part.has(row, column) & (fx.thread_idx.x % (_LINE // VECTOR_BYTES) == 0):
+                nvvm.prefetch(self.part.at(self.matrix, row, column))
 
     def read(self, vector: int, stage: Any = 0) -> Any:
         return self.storage[None, vector, stage].load().to(fx.Float32)

@@ -79,7 +79,7 @@ class Packet(NamedTuple):
                 pairs += [x >> 4 & 0x7F0 * BOTH | x & fx.Int32(0x8000 * BOTH) for x in (word, word << 8)]
             return unbias(fx.Vector.from_elements(pairs).bitcast(fx.BFloat16), self.form)
         for magnitudes, signs in _quads(self.words[2 * block + h]):
-            high, low = (nvvm.byte_permute(*table, magnitudes) for table in tables)
+            high, low = (nvvm.byte_permute(first, last, magnitudes) for first, last in tables)
             pairs += [nvvm.byte_permute(low, high | signs, selector) for selector in (0x5140, 0x7362)]
         return fx.Vector.from_elements(pairs).bitcast(fx.BFloat16)
 

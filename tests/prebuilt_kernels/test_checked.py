@@ -93,7 +93,7 @@ def test_attention(config, schedule):
         ("split", nvvm.Pipeline, "wait", "multiply_bf16"),
         ("split", nvvm, "named_barrier", "_publish"),
         ("split", nvvm, "cluster_barrier", "_publish"),
-        ("split", nvvm, "cluster_barrier", "finish"),
+        ("split", nvvm.Mbarrier, "wait", "_outlast_readers"),
     ],
     ids=lambda value: getattr(value, "__name__", value),
 )

@@ -38,6 +38,27 @@ def test_cp_async(device):
         same(got, torch.stack(forms).where(byte < size, 7))
 
 
+@pytest.mark.parametrize("threads", [1, 32])
+def test_cache_hints_change_no_value(device, threads):
+    """The destination's run-time part is the same in all lanes, which is what makes ptxas fail a hinted copy."""
+
+    @flyc.kernel
+    def kernel(x, out):
+        lane, tile = fx.thread_idx.x % threads, fx.make_smem_tensor(out.layout, fx.Int8)
+        nvvm.prefetch(fx.get_iter(x) + fx.Int64(1 << 40))
+        for i in range(3 + fx.block_idx.x):
+            source, target = x[32 * i + lane, None], tile[32 * i + lane, None]
+            nvvm.prefetch(fx.get_iter(source))
+            fx.copy(fx.make_copy_atom(nvvm.CpAsync(), 8), source, target, evict_first=True)
+            nvvm.cp_async_commit()
+            nvvm.cp_async_wait()
+            out[32 * i + lane, None].store(target.load())
+
+    x, out = noise((96, 16), torch.int8, device), poison((96, 16), device, torch.int8)
+    run(kernel, x, out, block=threads)
+    same(out.view(3, 32, 16)[:, :threads], x.cpu().view(3, 32, 16)[:, :threads])
+
+
 def test_mbarrier_phases(device):
     """Two warps take turns at doubling and incrementing the same values."""
     needs_sm(device, 90)

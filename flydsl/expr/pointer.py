@@ -201,13 +201,16 @@ class Pointer(Leaf, NotANumber):
             value = value.to(Uint8) if self.dtype is Boolean else value.bitcast(Uint8)
         builder.current().op("llvm.store", [value._ir(), address], (), {"alignment": alignment})
 
-    def _packed(self, index: Any) -> tuple[list[Pointer], Any, Any]:
+    def _packed(self, index: Any, for_update: bool = False) -> tuple[list[Pointer], Any, Any]:
         """For an element of under a byte: the bytes that it starts and ends in, their bits, and where it is in them."""
         index, width = to_tree(index), self.dtype.width
         position = (index if type(index) is int else _index_type(self.address_space)(index)) * width + self._bits % 8
         start = dataclasses.replace(self, dtype=Uint8, _bits=self._bits - self._bits % 8)
         places = [start + (position + bit) // 8 for bit in ((0, width - 1) if 8 % width else (0,))]
-        return places, sum(Int32(place.load()) << 8 * i for i, place in enumerate(places)), Int32(position % 8)
+        loaded = [place.load() for place in places]
+        for byte in loaded if for_update else ():  # FLYDSL_CHECK lets these bytes be ones that nothing has written
+            builder.current().amend(byte._ir(), "fly.for_update", True)
+        return places, sum(Int32(byte) << 8 * i for i, byte in enumerate(loaded)), Int32(position % 8)
 
     def __getitem__(self, index: Any) -> Any:
         if stored_bits(self.dtype) >= 8:
@@ -223,7 +226,7 @@ class Pointer(Leaf, NotANumber):
                 f"one {self.dtype.__name__} shares its byte with another, which a second thread may be writing: "
                 "store a vector of whole bytes"
             )
-        places, bits, shift = self._packed(index)
+        places, bits, shift = self._packed(index, for_update=True)
         mask = (1 << self.dtype.width) - 1
         bits = bits & ~(mask << shift) | (code_of(self.dtype(value)) & mask) << shift
         for i, place in reversed(list(enumerate(places))):  # if they are the same byte, the first has the news

@@ -1,19 +1,21 @@
 """Atomic accesses and fences. Orderings and scopes go by LLVM's names."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ..errors import CompileError
 from ..ir.llvm import Val, bits_of, is_float
 from ..ir.target import GPUTarget
-from .instruction import Access, Amdgpu, Instruction, Machine, Ptx, register
+from .instruction import Amdgpu, Effects, Instruction, Machine, Ptx, Scope, register
 
-_PTX_SCOPES = {
-    "": "sys",
-    "agent": "gpu",
-    "cluster": "cluster",
-    "workgroup": "cta",
-    "wavefront": "cta",
-    "singlethread": "cta",
+_SCOPES = {  # with PTX's name for each
+    "": (Scope.DEVICE, "sys"),
+    "agent": (Scope.DEVICE, "gpu"),
+    "cluster": (Scope.CLUSTER, "cluster"),
+    "workgroup": (Scope.BLOCK, "cta"),
+    "wavefront": (Scope.WARP, "cta"),
+    "singlethread": (Scope.THREAD, "cta"),
 }
 _PTX_OPERATIONS = {
     "xchg": "exch.b", "cas": "cas.b", "add": "add.u", "fadd": "add.f", "and": "and.b", "or": "or.b", "xor": "xor.b",
@@ -27,31 +29,29 @@ class _Ordered(Instruction):
     scope: str
 
     @property
-    def _scope(self) -> str | None:
-        return _PTX_SCOPES.get(self.scope.removesuffix("one-as").removesuffix("-"))
+    def _scope(self) -> str:
+        return self.scope.removesuffix("one-as").removesuffix("-")
 
     def check(self, target: GPUTarget) -> None:
-        if self._scope is None:
+        if self._scope not in _SCOPES:
             raise ValueError(f"a sync scope is one of fx.SyncScope's members, got {self.scope!r}")
         if self._scope == "cluster" and target.sm < 90:
             raise CompileError(f"the cluster scope needs sm_90 or later, but the target is {target.arch}")
 
     def _llvm(self, *orderings: str) -> str:
         """The scope and the orderings, as they end one of LLVM's own atomic instructions."""
-        scope = self.scope.removesuffix("one-as").removesuffix("-")
-        name = "-".join(filter(None, [scope, "one-as" * self.scope.endswith("one-as")]))
+        name = "-".join(filter(None, [self._scope, "one-as" * self.scope.endswith("one-as")]))
         return f'syncscope("{name}") ' + " ".join([self.ordering, *orderings]).replace("relaxed", "monotonic")
 
     def _qualifiers(self, address: Val) -> str:
         space = {"ptr addrspace(1)": ".global", "ptr addrspace(3)": ".shared"}.get(address.type, "")
-        return f"{self.ordering}.{self._scope}{space}"
+        return f"{self.ordering}.{_SCOPES[self._scope][1]}{space}"
 
-    def _checked(self, m: Machine, address: Val, bits: int, *accesses: Access) -> Val:
+    @contextmanager
+    def _access(self, m: Machine, address: Val, bits: int) -> Iterator[tuple[Val, Effects]]:
         place = m.memory(address, bits // 8, bits // 8)
-        for access in accesses:
-            m.touch(place, bits // 8, access)
-        m.order(self.ordering)
-        return place
+        with m.atomically(place, bits // 8, self.ordering, _SCOPES[self._scope][0]) as effects:
+            yield place, effects
 
 
 @register
@@ -88,12 +88,13 @@ class Atomic(_Ordered):
 
     def model(self, m: Machine, address: Val, *values: Val) -> list[Val]:
         type = values[0].type
-        place = self._checked(m, address, bits_of(type), Access.ATOMIC_READ, Access.ATOMIC_WRITE)
-        if self.operation == "cas":
-            pair = m.emit(f"{{{type}, i1}}", f"cmpxchg {place}, {values[0]}, {values[1]} seq_cst seq_cst")
-            old = m.emit(type, f"extractvalue {pair}, 0")
-        else:
-            old = m.emit(type, f"atomicrmw {self.operation} {place}, {values[0]} seq_cst")
+        with self._access(m, address, bits_of(type)) as (place, effects):
+            effects.reads = effects.writes = True
+            if self.operation == "cas":
+                pair = m.emit(f"{{{type}, i1}}", f"cmpxchg {place}, {values[0]}, {values[1]} seq_cst seq_cst")
+                old, effects.writes = m.emit(type, f"extractvalue {pair}, 0"), m.emit("i1", f"extractvalue {pair}, 1")
+            else:
+                old = m.emit(type, f"atomicrmw {self.operation} {place}, {values[0]} seq_cst")
         if self.returns:
             m.poll(place, old)
         return [old] * self.returns
@@ -115,8 +116,9 @@ class AtomicLoad(_Ordered):
         return code.emit(f"i{self.bits}", f"load atomic i{self.bits}, {address} {self._llvm()}, align {self.bits // 8}")
 
     def model(self, m: Machine, address: Val) -> Val:
-        place = self._checked(m, address, self.bits, Access.ATOMIC_READ)
-        value = m.emit(f"i{self.bits}", f"load atomic i{self.bits}, {place} seq_cst, align {self.bits // 8}")
+        with self._access(m, address, self.bits) as (place, effects):
+            effects.reads = True
+            value = m.emit(f"i{self.bits}", f"load atomic i{self.bits}, {place} seq_cst, align {self.bits // 8}")
         m.poll(place, value)
         return value
 
@@ -134,8 +136,9 @@ class AtomicStore(_Ordered):
 
     def model(self, m: Machine, address: Val, value: Val) -> None:
         bits = bits_of(value.type)
-        place = self._checked(m, address, bits, Access.ATOMIC_WRITE)
-        m.do(f"store atomic {value}, {place} seq_cst, align {bits // 8}")
+        with self._access(m, address, bits) as (place, effects):
+            effects.writes = True
+            m.do(f"store atomic {value}, {place} seq_cst, align {bits // 8}")
 
 
 @register
@@ -144,11 +147,11 @@ class Fence(_Ordered):
     name = "fence"
 
     def ptx(self, code: Ptx) -> None:
-        code.asm(f"fence.{'sc' if self.ordering == 'seq_cst' else 'acq_rel'}.{self._scope};")
+        code.asm(f"fence.{'sc' if self.ordering == 'seq_cst' else 'acq_rel'}.{_SCOPES[self._scope][1]};")
 
     def amdgpu(self, code: Amdgpu) -> None:
         code.do(f"fence {self._llvm()}")
 
     def model(self, m: Machine) -> None:
         m.do("fence seq_cst")
-        m.order(self.ordering)
+        m.order(self.ordering, _SCOPES[self._scope][0])

@@ -120,7 +120,8 @@ class BufferLoad(_Access):
     def _read(self, m: Machine, *place: Val) -> Val:
         data = m.alloca(self._type)
         m.fill(data, 0, self.size)
-        m.move(data, *self._checked(m, *place))
+        address, valid = self._checked(m, *place)
+        m.move(data, m.touch(address, valid, Access.READ), valid)
         if not self.scalar:
             m.commit(Queue.VMEM)  # it counts towards vmcnt
         return data.load(self._type)
@@ -152,7 +153,7 @@ class BufferStore(_Access):
         held = m.alloca(self._type)
         held.store(data)
         address, valid = self._checked(m, *place)
-        m.move(address, held, valid)
+        m.write(address, held, valid)
 
 
 @register
@@ -184,9 +185,11 @@ class BufferLoadToLds(_Access):
     def _issue(self, m: Machine, lds: Val, *place: Val) -> None:
         target = m.shared(lds + m.index("lane") * (4 if self.size == 4 else 16), self.size, 4)
         m.fill(m.touch(target, self.size, Access.ASYNC_WRITE), 0xFF, self.size)  # undefined until the wait
-        m.defer(Queue.MARKED if self.marked else Queue.VMEM, self._complete, target, *self._checked(m, *place))
+        source, valid = self._checked(m, *place)
+        m.touch(source, valid, Access.READ)
+        m.defer(Queue.MARKED if self.marked else Queue.VMEM, self._complete, target, source, valid)
         m.commit(Queue.VMEM)
 
     def _complete(self, m: Machine, target: Val, source: Val, valid: Val) -> None:
         m.fill(m.touch(target, self.size, Access.LANDING), 0, self.size)
-        m.move(target, source, valid)
+        m.move(target, m.touch(source, valid, Access.READ), valid)

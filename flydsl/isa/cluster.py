@@ -86,5 +86,6 @@ class ClusterStore(Instruction):
         )
 
     def model(self, m: Machine, address: Val, word: Val, barrier: Val) -> None:
-        m.touch(m.shared(address, 4, 4), 4, Access.WRITE).store(word)
-        mbarrier.update(m, mbarrier.locate(m, barrier), 0, -4)
+        signal = mbarrier.locate(m, barrier)
+        m.deliver(m.shared(address, 4, 4), 4, signal).store(word)
+        mbarrier.update(m, signal, 0, -4)

@@ -55,14 +55,14 @@ class CpAsync(Instruction):
     def _issue(self, m: Machine, destination: Val, source: Val, read: Val) -> None:
         m.require((read >= 0) & (read <= self.size), f"a cp.async of {self.size} bytes cannot read {{}}", read)
         with m.when(read > 0):
-            m.memory(source, read.to("i64"), self.size)
+            m.touch(m.memory(source, read.to("i64"), self.size), read.to("i64"), Access.READ)
         target = m.shared(destination, self.size, self.size)
         m.fill(m.touch(target, self.size, Access.ASYNC_WRITE), 0xFF, self.size)  # undefined until the wait
         m.defer(Queue.CP_ASYNC, self._complete, target, source.to("ptr"), read.to("i64"))
 
     def _complete(self, m: Machine, target: Val, source: Val, read: Val) -> None:
         m.fill(m.touch(target, self.size, Access.LANDING), 0, self.size)
-        m.move(target, source, read)
+        m.move(target, m.touch(source, read, Access.READ), read)
 
 
 @register

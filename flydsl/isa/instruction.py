@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from ..errors import CompileError
@@ -108,6 +109,20 @@ class Access(enum.IntEnum):
     WRITE = 3
     ASYNC_WRITE = 4  # the start of one
     LANDING = 5  # and its end
+
+
+class Scope(enum.IntEnum):
+    """The threads that an atomic or a fence is for. Each holds the ones before it."""
+
+    THREAD, WARP, BLOCK, CLUSTER, DEVICE = range(5)
+
+
+@dataclasses.dataclass
+class Effects:
+    """What an atomic has done to its bytes."""
+
+    reads: Operand = False
+    writes: Operand = False
 
 
 class Lanes(ABC):
@@ -214,14 +229,33 @@ class Machine(Code, ABC):
         """The instruction accesses the bytes at this host address, which is returned."""
         return place
 
+    def write(self, place: Val, data: Val, size: Operand) -> None:
+        """Move bytes to global memory, at this host address. That is an access too."""
+        self.move(self.touch(place, size, Access.WRITE), data, size)
+
     def signal(self, barrier: Val, ends_phase: Val) -> None:
         """It counts towards the phase of the mbarrier at this host address."""
 
     def observe(self, barrier: Val) -> None:
         """It has seen the end of a phase."""
 
-    def order(self, ordering: str) -> None:
-        """It is an atomic or a fence with this ordering."""
+    def deliver(self, place: Val, size: int, barrier: Val) -> Val:
+        """It writes bytes that only those who wait at the mbarrier may access. Both are host addresses."""
+        return place
+
+    def hold(self, registers: Val, size: int, reads: Operand) -> None:
+        """It has these bytes of a register tensor to itself, until the wait for its ``wgmma`` group."""
+
+    @contextlib.contextmanager
+    def atomically(self, place: Val, size: int, ordering: str, scope: Scope) -> Iterator[Effects]:
+        """The body is an atomic access to the bytes at this host address, and says what its effects are."""
+        yield Effects()
+
+    def order(self, ordering: str, scope: Scope) -> None:
+        """It is a fence."""
+
+    def follow_kernel(self) -> None:
+        """It waits for the end of the kernel before."""
 
     def fence_proxy(self) -> None:
         """It makes earlier writes to shared memory visible to TMA and wgmma."""

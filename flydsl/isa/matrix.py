@@ -13,6 +13,7 @@ from .warp import require_whole_warp
 
 @dataclass(frozen=True)
 class _MatrixMove(Instruction):
+    orders_lanes = False
     count: int
     transpose: bool
 

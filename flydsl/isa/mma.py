@@ -15,7 +15,7 @@ from .warp import require_whole_warp
 class MmaSync(Instruction):
     """Operands: four words of A, two of B, and four floats of C."""
 
-    name = "mma_sync"
+    name, orders_lanes = "mma_sync", False
     a: str
     b: str
 

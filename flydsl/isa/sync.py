@@ -75,14 +75,6 @@ class GridBarrier(Instruction):
         m.grid_barrier()
 
 
-@dataclass(frozen=True)
-class _Hint(Instruction):
-    """An instruction with no effect on a machine whose memory is coherent and whose launches run one by one."""
-
-    def model(self, m: Machine, *operands: Val) -> None:
-        pass
-
-
 @register
 @dataclass(frozen=True)
 class FenceProxyAsync(Instruction):
@@ -97,7 +89,7 @@ class FenceProxyAsync(Instruction):
 
 @register
 @dataclass(frozen=True)
-class SetMaxRegisters(_Hint):
+class SetMaxRegisters(Instruction):
     name, only = "setmaxnreg", "sm_90a"
     increase: bool
     count: int
@@ -105,12 +97,19 @@ class SetMaxRegisters(_Hint):
     def ptx(self, code: Ptx) -> None:
         code.asm(f"setmaxnreg.{'inc' if self.increase else 'dec'}.sync.aligned.u32 {self.count};")
 
+    def model(self, m: Machine) -> None:
+        pass
+
 
 @register
 @dataclass(frozen=True)
-class GridDependency(_Hint):
+class GridDependency(Instruction):
     name, since = "griddepcontrol", 90
     action: str  # "wait" or "launch_dependents"
 
     def ptx(self, code: Ptx) -> None:
         code.asm(f"griddepcontrol.{self.action};")
+
+    def model(self, m: Machine) -> None:
+        if self.action == "wait":
+            m.follow_kernel()

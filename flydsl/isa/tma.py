@@ -51,7 +51,7 @@ def _move_box(m: Machine, tensor: Record, address: Val, origin: tuple[Val, ...],
         if not store:
             m.fill(local, 0, 16)
         with m.when(inside & (count > 0)):
-            remote = m.memory(tensor.base + offset, count, 16)
+            remote = m.touch(m.memory(tensor.base + offset, count, 16), count, Access.WRITE if store else Access.READ)
             m.move(*((remote, local) if store else (local, remote)), count)
 
 

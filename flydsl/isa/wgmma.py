@@ -55,6 +55,9 @@ class Wgmma(Instruction):
             slot.store(value, 4)
 
     def model(self, m: Machine, accumulator: Val, a: Val, b: Val, accumulate: Val) -> None:
+        m.hold(accumulator, 2 * self.n, reads=accumulate)
+        if self.a_in_registers:
+            m.hold(a, 16, reads=True)
         m.collective(self._multiply, [accumulator, a, b, accumulate.to("i32")], queue=Queue.WGMMA)
 
     def _multiply(self, m: Machine, lanes: Lanes) -> None:

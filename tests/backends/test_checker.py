@@ -1,7 +1,4 @@
-"""FLYDSL_CHECK on small kernels: each is clean as written, and raises with any one slip."""
-
-import linecache
-import re
+"""FLYDSL_CHECK on shared memory and barriers: each kernel is clean as written, and raises with any one slip."""
 
 import pytest
 import torch
@@ -10,29 +7,11 @@ import flydsl.compiler as flyc
 import flydsl.expr as fx
 from flydsl import KernelError
 from flydsl.expr import nvvm
+from tests.backends.checker_support import on, sides, slips
 from tests.backends.test_cpu_scheduling import relay
 from tests.expr.atom_support import spread
 
-
-@pytest.fixture(autouse=True)
-def checking(monkeypatch):
-    monkeypatch.setenv("FLYDSL_CHECK", "1")
-
-
-def slips(launch, **errors):
-    launch("none")
-    for slip, error in errors.items():
-        with pytest.raises(KernelError, match=f"(?s){error}"):
-            launch(slip)
-
-
-def on(kernel, tensor=None, **launch):
-    @flyc.jit
-    def host(x, slip: fx.Constexpr):
-        kernel(x, slip).launch(**launch)
-
-    tensor = torch.zeros(64) if tensor is None else tensor
-    return lambda slip: host(flyc.from_torch_tensor(tensor, assumed_align=16), slip)
+pytestmark = pytest.mark.usefixtures("checking")
 
 
 @flyc.kernel
@@ -45,7 +24,7 @@ def reverse(out, slip: fx.Constexpr):
             fx.warp_barrier()
         elif slip != "first":
             fx.barrier()
-        out[me] = tile[63 - me]
+        out[64 * fx.block_idx.x + me] = tile[63 - me]
         if slip != "second":
             fx.barrier()
 
@@ -54,7 +33,7 @@ def reverse(out, slip: fx.Constexpr):
 def test_block_barriers(arch, monkeypatch):
     monkeypatch.setenv("ARCH", arch)
     slips(
-        on(reverse, grid=5, block=64),
+        on(reverse, torch.zeros(320), grid=5, block=64),
         first="this write .* the read at",
         second="race",
         overlap="this write .* the write at",
@@ -82,12 +61,9 @@ def test_a_shuffle_orders_nothing():
 
 
 def test_both_sides_are_named():
-    with pytest.raises(KernelError) as caught:
-        on(reverse, block=64)("first")
-    sides = re.findall(r"\.py:(\d+).*\(thread \((\d+), 0, 0\) of block \(0, 0, 0\)\)", str(caught.value))
-    assert [(linecache.getline(__file__, int(line)).split()[0], int(thread)) for line, thread in sides] == [
-        ("tile[me", 32),
-        ("out[me]", 31),
+    assert sides(on(reverse, block=64), "first") == [
+        ('tile[me // 2 * 2 if slip == "overlap" else me] = turn', (32, 0, 0), (0, 0, 0)),
+        ("out[64 * fx.block_idx.x + me] = tile[63 - me]", (31, 0, 0), (0, 0, 0)),
     ]
 
 
@@ -104,7 +80,7 @@ def test_the_variable_is_read_at_each_call_and_keys_both_caches(monkeypatch):
             launch(torch.zeros(64))
 
 
-def test_named_barriers_and_exits():
+def test_named_barriers():
     @flyc.kernel
     def kernel(out, slip: fx.Constexpr):
         tile, warp, lane = fx.make_smem_tensor(96, fx.Float32), fx.thread_idx.x // 32, fx.thread_idx.x % 32
@@ -116,10 +92,103 @@ def test_named_barriers_and_exits():
         elif warp == 1:
             nvvm.named_barrier(1, 64)
             out[lane] = tile[lane + 64 * (slip == "outsider")]
-            fx.barrier()
-            out[lane] = tile[lane + 64]
 
     slips(on(kernel, block=96), late="race", outsider="race")
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "gfx950"])
+def test_a_barrier_that_only_some_threads_reach(arch, monkeypatch):
+    @flyc.kernel
+    def kernel(out, slip: fx.Constexpr):
+        me = fx.thread_idx.x
+        if {"first_exit": me >= 64, "last_exit": me < 127, "other_barrier": me < 64}.get(slip, fx.block_idx.x == 1):
+            fx.barrier()  # conditional
+        if slip in ("none", "other_barrier"):
+            fx.barrier()  # for all
+
+    monkeypatch.setenv("ARCH", arch)
+    launch, partial = on(kernel, grid=1, block=128), "only some threads of the block reach this barrier"
+    on(kernel, grid=2, block=128)("none")
+    slips(launch, first_exit=partial + r".*the exit.*thread \(0,", last_exit=partial + r".*the exit.*thread \(127,")
+    assert sides(launch, "other_barrier") == [
+        ("fx.barrier()  # conditional", (63, 0, 0), (0, 0, 0)),
+        ("fx.barrier()  # for all", (64, 0, 0), (0, 0, 0)),
+    ]
+
+
+def test_a_deadlock_lists_who_waits_for_what():
+    @flyc.kernel
+    def kernel(out, slip: fx.Constexpr):
+        if fx.thread_idx.x < 32:
+            nvvm.named_barrier(1, 96 if slip == "too_many" else 64)
+        elif fx.thread_idx.x < 64:
+            nvvm.named_barrier_arrive(1, 96 if slip == "too_many" else 64)
+        nvvm.cluster_barrier()
+
+    slips(on(kernel, block=96), too_many="deadlock.*32 at .* a named barrier.*64 at .* a cluster barrier")
+
+
+def test_a_matrix_load_orders_nothing():
+    @flyc.kernel
+    def kernel(out, slip: fx.Constexpr):
+        tile, me = fx.make_smem_tensor((16, 32), fx.Uint8), fx.thread_idx.x
+        tile[None, me].fill(1)
+        fx.warp_barrier()
+        atom = fx.make_copy_atom(nvvm.LdMatrix(4), fx.Uint8)
+        fx.copy_atom_call(atom, tile[None, 31 - me], fx.make_rmem_tensor(16, fx.Uint8))
+        if slip != "no_barrier":
+            fx.warp_barrier()
+        tile[None, me].fill(2)
+
+    slips(on(kernel, block=32), no_barrier="race")
+
+
+def test_accesses_of_mixed_widths():
+    """Wide cells split for a narrow access, and keep their history."""
+
+    @flyc.kernel
+    def kernel(out, slip: fx.Constexpr):
+        tile, me = fx.make_smem_tensor((4, 2), fx.Float32), fx.thread_idx.x
+        tile[None, me].fill(1.0)
+        fx.barrier()
+        out[me] = tile[None, me].load().reduce("add")
+        if me == 1:
+            octets = fx.recast_iter(fx.Uint8, fx.get_iter(tile))
+            octets[16], octets[15 if slip == "neighbour" else 31] = 0, 0
+
+    slips(on(kernel, block=2), neighbour="byte 15 of shared memory.*the read")
+
+
+def test_a_cluster_store_lands_at_its_mbarrier():
+    @flyc.kernel
+    def kernel(out, slip: fx.Constexpr):
+        slot, arrived = fx.make_smem_tensor(1, fx.Float32), nvvm.Mbarrier.allocate()
+        arrived.init(1)
+        arrived.arrive(expect_bytes=4)
+        nvvm.cluster_barrier()
+        nvvm.cluster_store(fx.get_iter(slot), 1.0, 1 - fx.block_idx.x, arrived)
+        if slip == "barrier_instead":
+            nvvm.cluster_barrier()
+        else:
+            arrived.wait(0)
+        out[fx.block_idx.x] = slot[0]
+
+    slips(on(kernel, grid=2, block=1, cluster=2), barrier_instead="race")
+
+
+def test_a_load_into_lds(gfx950):
+    @flyc.kernel
+    def kernel(x, slip: fx.Constexpr):
+        tile, me, one = fx.make_smem_tensor(128, fx.Float32), fx.thread_idx.x, fx.make_layout(1, 1)
+        source, atom = fx.get_iter(fx.rocdl.make_buffer_tensor(x)), fx.make_copy_atom(fx.rocdl.BufferCopyLDS32b(), 32)
+        fx.copy(atom, (source + me).view(one), (fx.get_iter(tile) + me // 64 * 64).view(one))
+        if slip != "no_wait":
+            fx.rocdl.s_waitcnt(vmcnt=0)
+        if slip != "no_barrier":
+            fx.rocdl.s_barrier()
+        x[me] = tile[127 - me]
+
+    slips(on(kernel, torch.zeros(128), block=128), no_wait="still in flight", no_barrier="race")
 
 
 def test_clusters():
@@ -195,6 +264,20 @@ def test_cp_async():
     slips(on(kernel, block=2), no_wait="still in flight", swapped="race")
 
 
+def test_the_source_of_a_cp_async():
+    @flyc.kernel
+    def kernel(x, slip: fx.Constexpr):
+        fx.copy(fx.make_copy_atom(nvvm.CpAsync(), 32), x, fx.make_smem_tensor(64, fx.Float32))
+        nvvm.cp_async_commit()
+        if slip == "overwritten":
+            x[0] = 1.0
+        if slip != "no_wait":
+            nvvm.cp_async_wait()
+            x[0] = 2.0
+
+    slips(on(kernel, block=1), overwritten="race on byte 0 of a tensor", no_wait="no wait for this cp.async")
+
+
 def test_tma():
     @flyc.jit
     def launch(x, out, slip: fx.Constexpr):
@@ -241,15 +324,16 @@ def test_wgmma_and_the_proxy_fence():
     )
 
 
-def test_a_race_after_more_reads_than_are_remembered():
+def test_a_race_after_many_reads():
     @flyc.kernel
     def kernel(out, slip: fx.Constexpr):
         tile = fx.make_smem_tensor(1, fx.Float32)
         if fx.thread_idx.x == 0:
             tile[0] = 1.0
         fx.barrier()
-        for _ in range(70_000):
+        for _ in range(1000):  # more unordered reads than a cell remembers
             out[fx.thread_idx.x] = tile[0]
+            fx.gpu.shuffle_xor(fx.thread_idx.x, 1, 32)
         if slip != "no_barrier":
             fx.barrier()
         if fx.thread_idx.x == 63:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import ctypes
 import math
-import mmap
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -18,8 +17,8 @@ from ...isa.tma import TensorMap
 from .. import host, toolchain
 from ..backend import Binary, OnLoad, Span
 from . import scheduler
-from .check.shadow import make_shadow
-from .state import THREAD_QUEUE_BYTES, TRANSFER_QUEUE_BYTES, Block, Group, Launch, Thread
+from .check.launch import Checker
+from .state import THREAD_QUEUE_BYTES, TRANSFER_QUEUE_BYTES, Block, Group, Launch, Memory, Thread, text_at
 
 _call = threading.local()  # the spans and the settings of the call in progress, and the exception that ended it
 
@@ -40,10 +39,13 @@ class CpuProgram(host.HostProgram):
 
     def __call__(self, arguments: bytes, spans: Sequence[Span] | None = None) -> None:
         _call.spans, _call.error, _call.warp_size, _call.checked = spans, None, self._warp_size, self._checked
+        _call.checker = None
         try:
             super().__call__(arguments)
         except LaunchError as refusal:
             raise (_call.error or refusal) from None
+        finally:
+            _call.checker = None
 
 
 def _entry_point(*parameters: Any) -> Callable[[Callable[..., None]], Any]:
@@ -103,7 +105,10 @@ def _launch(pointer: Any, kernel: int, parameters: int, _: Any) -> None:
     launch.spans, launch.span_count = ctypes.addressof(spans), -1 if _call.spans is None else len(bounds) // 2
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     launch.busy_workers = min(cores, launch.groups)
-    workers = [_Worker(launch, _call.checked) for _ in range(launch.busy_workers)]
+    if _call.checked:
+        dependent = any(each.id == host.STREAM_SERIALIZATION for each in attributes)
+        _call.checker = Checker(launch, dependent, _call.checker)
+    workers = [_Worker(launch, _call.checker) for _ in range(launch.busy_workers)]
     try:
         for worker in workers:
             worker.start()
@@ -130,24 +135,20 @@ def _merged(spans: Sequence[Span]) -> list[Span]:
 
 
 class _Worker(threading.Thread):
-    """A core, with the memory for one group of blocks. Pages that are never touched cost nothing."""
+    """A core, with the memory for one group of blocks."""
 
-    def __init__(self, launch: Launch, checked: bool) -> None:
+    def __init__(self, launch: Launch, checker: Checker | None) -> None:
         super().__init__(daemon=True)
-        self._launch, self._memory, self.finished = launch, [], threading.Event()  # type: ignore[var-annotated]
-        count = launch.block_threads * launch.cluster_blocks
-        self.group = group = Group.from_address(self._allocate(ctypes.sizeof(Group)))
-        group.threads = self._allocate(count * ctypes.sizeof(Thread))
-        group.queues = self._allocate(count * THREAD_QUEUE_BYTES)
-        group.shared = self._allocate(launch.cluster_blocks * launch.shared_stride)
-        group.transfers.entries, group.transfers.capacity = self._allocate(TRANSFER_QUEUE_BYTES), TRANSFER_QUEUE_BYTES
+        self._launch, self._checker, self._memory, self.finished = launch, checker, Memory(), threading.Event()
+        count, allocate = launch.block_threads * launch.cluster_blocks, self._memory.allocate
+        self.group = group = Group.from_address(allocate(ctypes.sizeof(Group)))
+        group.threads = allocate(count * ctypes.sizeof(Thread))
+        group.queues = allocate(count * THREAD_QUEUE_BYTES)
+        group.shared = allocate(launch.cluster_blocks * launch.shared_stride)
+        group.transfers.entries, group.transfers.capacity = allocate(TRANSFER_QUEUE_BYTES), TRANSFER_QUEUE_BYTES
         self._threads = (Thread * count).from_address(group.threads)
-        self._shadow = make_shadow(launch, self._allocate) if checked else None
-        group.shadow = self._shadow and ctypes.addressof(self._shadow)
-
-    def _allocate(self, nbytes: int) -> int:
-        self._memory.append(mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE))
-        return ctypes.addressof(ctypes.c_byte.from_buffer(self._memory[-1]))
+        if checker:
+            checker.attach(group)
 
     def run(self) -> None:
         work = ctypes.CFUNCTYPE(None, c_void_p, c_void_p)(scheduler.library()[1][scheduler.work.symbol])
@@ -156,23 +157,17 @@ class _Worker(threading.Thread):
 
     def error(self) -> KernelError:
         culprit = Thread.from_address(self.group.culprit)
-        site, (thread, block) = _text(culprit.site), _indices(culprit)
-        problem = _text(self.group.message).format(*self.group.details)
+        site, thread, block = (
+            text_at(culprit.site),
+            tuple(culprit.index),
+            tuple(Block.from_address(culprit.block).index),
+        )
+        problem = text_at(self.group.message).format(*self.group.details)
         message = f"{site}: {problem} (thread {thread} of block {block})"
         if problem == scheduler.DEADLOCK:
-            waits = collections.Counter((_text(t.site), _text(t.waits_for)) for t in self._threads if not t.done)
+            waits = collections.Counter((text_at(t.site), text_at(t.waits_for)) for t in self._threads if not t.done)
             message += "".join(f"\n  {n} at {at}, waiting for {what}" for (at, what), n in waits.items())
-        if self._shadow and self._shadow.other_did:
-            other, did = self._shadow.other, _text(self._shadow.other_did)
-            who = "thread {} of block {}".format(*_indices(self._threads[other.thread]))
-            message += f"\n  the other side is the {did} at {_text(other.site)} ({who})"
+        if self._checker:
+            message += self._checker.other_side(self.group)
         filename, _, line = site.rpartition(":")
         return KernelError(message, filename, int(line or 0), block, thread)
-
-
-def _indices(thread: Thread) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    return tuple(thread.index), tuple(Block.from_address(thread.block).index)
-
-
-def _text(address: int | None) -> str:
-    return ctypes.string_at(address).decode() if address else ""

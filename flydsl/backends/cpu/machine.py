@@ -112,15 +112,18 @@ class CpuThread(Lowering, Machine):
         self.fill(address, 0xFF, nbytes)
         return address
 
-    def _access(self, address: Val, type: str, align: int, access: Access) -> Val:
-        if address.type == "ptr":  # registers, whose bounds the tracer checks
-            return address
+    def _locate(self, address: Val, type: str, align: int) -> tuple[Val, int]:
+        """The host address and the size of a load or a store."""
         self._note_site()
         if self.count_access():  # a branch that is never taken, but that LLVM cannot remove
             self.require(self.thread.done.eq(0), "a thread ran on after it had exited")
         size = (bits_of(type) + 7) // 8
-        place = self.memory(address, size, align)
-        return self.touch(place, size, access) if address.type == _SHARED else place
+        return self.memory(address, size, align), size
+
+    def _access(self, address: Val, type: str, align: int, access: Access) -> Val:
+        if address.type == "ptr":  # registers, whose bounds the tracer checks
+            return address
+        return self.touch(*self._locate(address, type, align), access)
 
     def load(self, address: Val, type: str, align: int) -> Val:
         return self._access(address, type, align, Access.READ).load(type, align)
@@ -271,9 +274,10 @@ class CpuThread(Lowering, Machine):
         runtime.complete(self, self.thread.backlog.address, queue, self.thread.committed[queue] - keep)
 
     def transfer(self, wakes: Val, body: Callable[..., None], *values: Val) -> None:
-        runtime.defer(
-            self, self.me, self.state.group.transfers.address, wakes.to("i64"), 0, *self._packed(body, values)
-        )
+        self._send(wakes, *self._packed(body, values))
+
+    def _send(self, wakes: Val, function: Val, payload: Val, size: int) -> None:
+        runtime.defer(self, self.me, self.state.group.transfers.address, wakes.to("i64"), 0, function, payload, size)
 
 
 def _name(method: Any) -> str:

@@ -27,11 +27,20 @@ class ThreadState:
     group = property(lambda self: Record(Group, self.thread.group))
     launch = property(lambda self: Record(Launch, self.thread.launch))
 
+    def span(self, index: Val) -> tuple[Val, Val]:
+        """Where one of the call's arguments starts and ends."""
+        bounds = self.launch.spans + 16 * index
+        return bounds.load("i64"), (bounds + 8).load("i64")
+
     def require(self, condition: Val, message: str, *details: Operand) -> None:
+        with self.address.code.when(~condition):
+            self.fail(message, *details)
+
+    def fail(self, message: str | Val, *details: Operand) -> None:
         code = self.address.code
-        with code.when(~condition):
-            fault(code, self.address, code.string(message), *details, *[0] * (MAX_DETAILS - len(details)))
-            code.terminate("unreachable")
+        text = code.string(message) if isinstance(message, str) else message
+        fault(code, self.address, text, *details, *[0] * (MAX_DETAILS - len(details)))
+        code.terminate("unreachable")
 
 
 class Routine:
@@ -104,7 +113,7 @@ def global_access(code: Code, thread: Val, root: Val, address: Val, size: Val, a
     launch = state.launch
     found = code.variable("i1", (launch.span_count < 0) & (address >= _NULL_PAGE))
     with code.loop(launch.span_count) as i:
-        start, end = ((launch.spans + (16 * i + at)).load("i64") for at in (0, 8))
+        start, end = state.span(i)
         inside = (address >= start) & (address <= end - size)
         with code.when((root >= start) & (root < end)):
             message = "out-of-bounds access of {} bytes at byte {} of a tensor that spans {} bytes"

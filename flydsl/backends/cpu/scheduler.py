@@ -7,14 +7,10 @@ from typing import Any
 from ...ir.llvm import Code, Module, Operand, Record, Val
 from .. import toolchain
 from .runtime import ANY_TAG, FOREVER, Routine, ThreadState, complete, fault, routine
-from .state import THREAD_QUEUE_BYTES, Block, Deferred, Group, Launch, Thread, Warp
+from .state import THREAD_QUEUE_BYTES, Block, Deferred, Group, Launch, Thread, Warp, unflatten
 
 DEADLOCK = "deadlock: no thread can advance"
 _PATIENCE = 1 << 24  # fruitless polls after which a group counts as stuck; about a fifth of a second
-
-
-def _unflatten(index: Val, extents: list[Val]) -> list[Val]:
-    return [index % extents[0], index // extents[0] % extents[1], index // (extents[0] * extents[1])]
 
 
 def _add(code: Code, record: Record, name: str, amount: Operand) -> Val:
@@ -29,13 +25,13 @@ def _thread(group: Record, number: Val) -> Any:
 def _admit(code: Code, launch: Record, group: Record, number: Val) -> None:
     """Make the blocks of the group with this number resident."""
     grid, shape, cluster = ([getattr(launch, name)[axis] for axis in range(3)] for name in ("grid", "block", "cluster"))
-    corner = _unflatten(number, [blocks // size for blocks, size in zip(grid, cluster, strict=True)])
+    corner = unflatten(number, [blocks // size for blocks, size in zip(grid, cluster, strict=True)])
     group.cluster.arrived, group.cluster.expected = 0, launch.block_threads * launch.cluster_blocks
-    group.grid.expected, group.transfers.used = group.cluster.expected, 0
+    group.number, group.grid.expected, group.transfers.used = number, group.cluster.expected, 0
     with code.loop(launch.cluster_blocks) as rank:
         block = group.blocks[rank]
         code.fill(block.address, 0, Block.warps.offset)
-        for axis, within in enumerate(_unflatten(rank, cluster)):
+        for axis, within in enumerate(unflatten(rank, cluster)):
             block.index[axis] = corner[axis] * cluster[axis] + within
         block.rank, block.shared = rank, group.shared + rank * launch.shared_stride
         block.everyone.expected = launch.block_threads
@@ -48,7 +44,7 @@ def _admit(code: Code, launch: Record, group: Record, number: Val) -> None:
                 linear % launch.warp_size,
             )
             code.fill(thread.address, 0, ctypes.sizeof(Thread))
-            for axis, index in enumerate(_unflatten(linear, shape)):
+            for axis, index in enumerate(unflatten(linear, shape)):
                 thread.index[axis] = index
             thread.linear, thread.lane = linear, lane
             thread.warp, thread.block, thread.group, thread.launch = (
@@ -147,7 +143,7 @@ def _run_group(code: Code, launch: Record, group: Record) -> None:
         entry = Record(Deferred, group.transfers.entries)
         state = ThreadState(entry.thread)
         state.thread.site = entry.site
-        state.require(code.const("i1", 0), "the block exited while this copy into its shared memory was in flight")
+        state.fail("the block exited while this copy into its shared memory was in flight")
 
 
 @routine("ptr ptr")

@@ -1,6 +1,9 @@
 """The imitated GPU's state, shared by the scheduler, the kernels and Python."""
 
-from ctypes import Structure, c_byte, c_int64, c_void_p
+import mmap
+from collections.abc import Sequence
+from ctypes import Structure, addressof, c_byte, c_int64, c_void_p, string_at
+from typing import Any
 
 from ...ir.target import MAX_BLOCK_THREADS, MAX_CLUSTER_BLOCKS
 from ...isa.instruction import WARP, WAVE, Queue
@@ -13,36 +16,36 @@ POLLS_KEPT = 8  # a loop that reads up to this many atomics is seen to spin
 RANK_SHIFT = 24  # a shared address from mapa has the block's rank, plus one, above this bit
 
 
-def _integers(*names: str) -> tuple[tuple[str, type], ...]:
+def integers(*names: str) -> tuple[tuple[str, type], ...]:
     return tuple((name, c_int64) for name in names)
 
 
-def _pointers(*names: str) -> tuple[tuple[str, type], ...]:
+def pointers(*names: str) -> tuple[tuple[str, type], ...]:
     return tuple((name, c_void_p) for name in names)
 
 
 class Rendezvous(Structure):
     """A meeting of threads. Once all are there, ``action`` runs as the ``latest`` of them, and a generation starts."""
 
-    _fields_ = (*_integers("arrived", "expected", "generation"), *_pointers("action", "latest"))
+    _fields_ = (*integers("arrived", "expected", "generation"), *pointers("action", "latest"))
 
 
 class Deferred(Structure):
     """The head of a queued call ``body(thread, values)``; the values follow it."""
 
-    _fields_ = (*_integers("size", "tag", "serial"), *_pointers("body", "thread", "site"))
+    _fields_ = (*integers("size", "tag", "serial"), *pointers("body", "thread", "site"))
 
 
 class Backlog(Structure):
-    _fields_ = (*_integers("used", "capacity"), *_pointers("entries"))
+    _fields_ = (*integers("used", "capacity"), *pointers("entries"))
 
 
 class Warp(Structure):
     _fields_ = (
         ("meeting", Rendezvous),
-        *_integers("live"),  # a bit per lane
-        *_integers("position", "offer"),  # of the lanes that are furthest behind, while they reconverge
-        *_pointers("first"),  # its first thread
+        *integers("live"),  # a bit per lane
+        *integers("position", "offer"),  # of the lanes that are furthest behind, while they reconverge
+        *pointers("first"),  # its first thread
         ("operands", c_byte * (MAIL_OPERANDS * WAVE * SLOT)),
         ("results", c_byte * (MAIL_RESULTS * WAVE * 4)),
     )
@@ -51,8 +54,8 @@ class Warp(Structure):
 class Block(Structure):
     _fields_ = (
         ("index", c_int64 * 3),
-        *_integers("rank"),
-        *_pointers("shared"),
+        *integers("rank"),
+        *pointers("shared"),
         ("everyone", Rendezvous),
         ("barriers", Rendezvous * 16),
         ("warps", Warp * (MAX_BLOCK_THREADS // WARP)),
@@ -67,9 +70,9 @@ class Thread(Structure):
 
     _fields_ = (
         ("index", c_int64 * 3),
-        *_integers("linear", "lane", "done", "seen", "spinning", "polls", "position", "offer"),
+        *integers("linear", "lane", "done", "seen", "spinning", "polls", "position", "offer"),
         *((name, c_int64 * POLLS_KEPT) for name in ("polled_addresses", "polled_values")),
-        *_pointers("warp", "block", "group", "launch", "coroutine", "watch", "waits_for", "site"),
+        *pointers("warp", "block", "group", "launch", "coroutine", "watch", "waits_for", "site"),
         ("backlog", Backlog),
         ("committed", c_int64 * len(Queue)),
     )
@@ -80,14 +83,15 @@ class Group(Structure):
 
     _fields_ = (
         ("escape", c_int64 * 64),  # a jmp_buf
-        *_pointers("threads", "shared", "queues", "frames", "culprit", "message"),
-        *_integers("reconverging"),  # whether any thread has a position
+        *pointers("threads", "shared", "queues", "frames", "culprit", "message"),
+        *integers("number"),  # among the launch's groups
+        *integers("reconverging"),  # whether any thread has a position
         ("details", c_int64 * MAX_DETAILS),
         ("cluster", Rendezvous),
         ("grid", Rendezvous),  # unlike the others, it also waits for threads that have exited
         ("transfers", Backlog),
         ("blocks", Block * MAX_CLUSTER_BLOCKS),
-        *_pointers("shadow"),  # the checker's state
+        *pointers("shadow"),  # the checker's state
     )
 
 
@@ -99,7 +103,34 @@ class Launch(Structure):
 
     _fields_ = (
         *((name, c_int64 * 3) for name in ("grid", "block", "cluster")),
-        *_integers("block_threads", "cluster_blocks", "groups", "shared_bytes", "shared_stride", "span_count"),
-        *_integers("next_group", "busy_workers", "stopped", "cooperative", "warp_size"),
-        *_pointers("kernel", "parameters", "spans"),
+        *integers("block_threads", "cluster_blocks", "groups", "shared_bytes", "shared_stride", "span_count"),
+        *integers("next_group", "busy_workers", "stopped", "cooperative", "warp_size"),
+        *pointers("kernel", "parameters", "spans"),
     )
+
+
+class Memory:
+    """Zeroed memory that lasts as long as this object. Pages that are never touched cost nothing."""
+
+    def __init__(self) -> None:
+        self._maps: list[mmap.mmap] = []
+
+    def allocate(self, nbytes: int) -> int:
+        self._maps.append(mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE))
+        return addressof(c_byte.from_buffer(self._maps[-1]))
+
+
+def unflatten(index: Any, extents: Sequence[Any]) -> list[Any]:
+    return [index % extents[0], index // extents[0] % extents[1], index // (extents[0] * extents[1])]
+
+
+def indices_of(launch: Launch, group: int, number: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The indices of a group's thread, and of its block."""
+    (rank, linear), cluster = divmod(number, launch.block_threads), launch.cluster
+    corner = unflatten(group, [blocks // size for blocks, size in zip(launch.grid, cluster, strict=True)])
+    block = (at * size + within for at, size, within in zip(corner, cluster, unflatten(rank, cluster), strict=True))
+    return tuple(unflatten(linear, launch.block)), tuple(block)
+
+
+def text_at(address: int | None) -> str:
+    return string_at(address).decode() if address else ""

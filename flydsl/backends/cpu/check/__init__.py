@@ -1,5 +1,6 @@
-"""The checker of shared memory that ``FLYDSL_CHECK`` turns on. ``docs/debugging.md`` says what it finds.
+"""The checker that ``FLYDSL_CHECK`` turns on. ``docs/debugging.md`` says what it finds.
 
-``clocks`` tracks what happens before what, ``accesses`` holds each access against the earlier ones, ``shadow`` is
-their state, and ``machine`` makes kernels call them.
+``clocks``, ``barriers`` and ``atomics`` track what happens before what. ``accesses`` holds each access to memory
+against the earlier ones, which ``pages`` keeps, and ``registers`` does the like for a thread's own tensors. ``shadow``
+is their state, ``machine`` makes kernels call them, and ``launch`` is Python's side.
 """

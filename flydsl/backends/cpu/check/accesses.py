@@ -1,168 +1,325 @@
-"""The native routines that hold each access to shared memory against the earlier ones."""
+"""The native routines that hold each access to shared or global memory against the earlier ones."""
 
+import contextlib
+from collections.abc import Callable, Iterator
 from ctypes import sizeof
 from typing import Any
 
-from ....ir.llvm import Code, Record, Val
-from ....isa.instruction import Access, Queue
-from ..runtime import Routine, ThreadState, routine
-from ..state import Deferred, Thread
-from .clocks import Observer, time_in
-from .shadow import BLOCK, IN_FLIGHT, MAX_READS, Cell, Event, Read
+from ....ir.llvm import Code, Operand, Record, Val
+from ....isa.instruction import Access, Queue, Scope
+from ..runtime import Routine, routine
+from ..state import Deferred
+from . import atomics, pages
+from .clocks import NOBODY, time_in
+from .shadow import (
+    BLOCK,
+    IN_FLIGHT,
+    PAGE,
+    Cell,
+    Clock,
+    Event,
+    Link,
+    Observer,
+    Page,
+    Pool,
+    Replay,
+    assign,
+    each_link,
+    unlock,
+)
+
+MAX_LIST = 1 << 14  # of unordered reads, or atomics, of one cell. Beyond that the earlier ones are forgotten
 
 _LISTS = {Access.READ: "read", Access.ATOMIC_READ: "atomic read", Access.ATOMIC_WRITE: "atomic write"}
 _WRITES = (Access.WRITE, Access.ASYNC_WRITE)
+_NAMES = {**_LISTS, Access.WRITE: "write", Access.ASYNC_WRITE: "asynchronous write"}
 _CONFLICTS = {
     Access.READ: [Access.ATOMIC_WRITE],
     Access.ATOMIC_WRITE: [Access.READ],
     **{access: list(_LISTS) for access in _WRITES},
 }
-_NAMES = {**_LISTS, Access.WRITE: "write", Access.ASYNC_WRITE: "asynchronous write"}
-_OUTLIVED = "race on byte {} of shared memory: the block may exit while another block accesses it"
-_UNFENCED = "TMA or wgmma reads byte {} of shared memory, but no fence_proxy_async lies between the write and this read"
+_CONFLICTS_OUT_OF_SCOPE = {
+    Access.ATOMIC_READ: [Access.ATOMIC_WRITE],
+    Access.ATOMIC_WRITE: [Access.ATOMIC_READ, Access.ATOMIC_WRITE],
+}
+_OUTLIVED = "race on {}: the block may exit while another block accesses it"
+_UNFENCED = "TMA or wgmma reads {}, but no fence_proxy_async lies between the write and this read"
+_NARROW = "race on {}: the scopes of this atomic and another do not both hold both threads"
+_EARLY = "race on {}: the launch is dependent, and no grid_dependency_wait comes before this access"
 
 
 class _Accessor(Observer):
     """One access: who makes it, when, and what is known to happen before it."""
 
-    def __init__(self, code: Code, thread: Val, access: Access) -> None:
+    def __init__(self, thread: Val, access: Access, scope: Operand = Scope.DEVICE) -> None:
         super().__init__(thread)
-        self._code, self._access, shadow = code, access, self.shadow
-        self._is_async = shadow.issued.ne(0)
-        self._known = self._is_async.select(shadow.issued, self.clock)
-        owner = Observer(self._is_async.select(shadow.waiter, thread))
-        self.event = event = code.record(Event)
-        event.site, event.thread, event.component = self.thread.site, owner.number, owner.number
-        event.time = IN_FLIGHT if access is Access.ASYNC_WRITE else time_in(owner.clock, owner.number)
+        code, shadow, self._access = self.code, self.shadow, access
+        self._is_async, self.event = shadow.replay.ne(0), code.record(Event)
+        event, known = self.event, code.variable("ptr", self.clock.address)
+        event.site, event.group, event.scope, event.unfenced = self.thread.site, self.group.number, scope, 1
+        event.thread, event.component, event.time = self.number, self.number, self.clock.time
+        with code.when(self._is_async):
+            replay = Record(Replay, shadow.replay)
+            waiter = Observer(replay.waiter)
+            event.thread, event.component, event.time = waiter.number, waiter.number, waiter.clock.time
+            known.set(replay.issued.address)
         with code.when(shadow.landing.ne(0)):
-            component = shadow.fenced - shadow.landing
-            event.component, event.time = component, time_in(self.mbarrier(shadow.landing)[0], component)
-        # The lists that the byte before had, and the link that it was given.
-        self._seen = {kind: code.variable("i32", -1) for kind in _LISTS}
-        self._link = code.variable("i32", 0)
+            event.component, event.time, event.unfenced = shadow.landing, shadow.landing_time, 0
+        if access is Access.ASYNC_WRITE:
+            event.time = IN_FLIGHT
+        self.known = Record(Clock, known.get())
 
-    def cell(self, offset: Val) -> Any:
-        return Record(Cell, self.shadow.cells + offset * sizeof(Cell))
+    def _has_reached(self, event: Record, component: Val) -> Val:
+        """By the clock alone."""
+        return event.group.eq(self.event.group) & (time_in(self, self.known, component) >= event.time)
 
-    def _read(self, link: Val) -> Any:
-        return Record(Read, self.shadow.reads + link.to("i64") * sizeof(Read))
+    @contextlib.contextmanager
+    def _unless_after(self, event: Record, component: Val | None = None) -> Iterator[None]:
+        code, component = self.code, event.component.to("i64") if component is None else component
+        with code.when(~self._has_reached(event, component)):
+            arguments = self.known.address, event.group.to("i64"), component, event.time
+            with code.when(~atomics.leads_to(code, self.address, *arguments)):
+                yield
 
-    def _copy(self, event: Record, source: Record) -> None:
-        self._code.move(event.address, source.address, sizeof(Event))
+    def _refuse(self, place: Val, other: Record | None = None, did: str = "", message: str = "") -> None:
+        message = message or f"race on {{}}: nothing orders this {_NAMES[self._access]} and another access"
+        if other:
+            assign(self.shadow.other, other)
+            self.shadow.other_did = self.code.string(did)
+        messages = (message.format(name) for name in _PLACES)
+        refuse(self.code, self.address, place, *map(self.code.string, messages))
 
-    def _follows(self, event: Record, clock: Val) -> Val:
-        return time_in(clock, event.component.to("i64")) >= event.time
-
-    def _require(self, condition: Val, offset: Val, other: Record, did: str, message: str = "") -> None:
-        message = (
-            message
-            or f"race on byte {{}} of shared memory: nothing orders this {_NAMES[self._access]} and another access"
-        )
-        with self._code.when(~condition):
-            self._copy(self.shadow.other, other)
-            self.shadow.other_did = self._code.string(did)
-            self.require(condition, message, offset % self.launch.shared_stride)
-
-    def check(self, cell: Record, offset: Val) -> None:
-        code, write = self._code, cell.write
-        self._require(write.time.ne(IN_FLIGHT), offset, write, "asynchronous write, which is still in flight,")
-        self._require(self._follows(write, self._known), offset, write, "write")
-        if self._access is Access.READ:
-            with code.when(self._is_async & cell.unfenced.ne(0)):
-                is_fenced = self._follows(write, self._known + 4 * self.shadow.fenced)
-                self._require(is_fenced, offset, write, "write", _UNFENCED)
+    def check(self, cell: Record, place: Val, is_repeat: Callable[[], Val]) -> None:
+        code, write = self.code, cell.write
+        with code.when(write.site.ne(0)):
+            with code.when(write.time.eq(IN_FLIGHT)):
+                self._refuse(place, write, "asynchronous write, which is still in flight,")
+            with self._unless_after(write), code.when(~is_repeat()):
+                self._refuse(place, write, "write")
+            if self._access is Access.READ:
+                needs_fence = self._is_async & write.unfenced.ne(0) & self.is_shared(place)
+                with code.when(needs_fence), self._unless_after(write, self.shadow.fenced + write.component.to("i64")):
+                    self._refuse(place, write, "write", _UNFENCED)
         for kind in _CONFLICTS.get(self._access, ()):
-            self._check_list(cell, offset, kind, self._known)
+            self._check_list(cell, place, kind)
+        for kind in _CONFLICTS_OUT_OF_SCOPE.get(self._access, ()):
+            self._check_scopes(cell, place, kind)
 
-    def check_exit(self, cell: Record, offset: Val) -> None:
+    def _check_list(self, cell: Record, place: Val, kind: Access, message: str = "") -> None:
+        with each_link(Link, cell.lists[kind]) as link, self._unless_after(link.event):
+            self._refuse(place, link.event, _LISTS[kind], message)
+
+    def _check_scopes(self, cell: Record, place: Val, kind: Access) -> None:
+        code, head = self.code, Record(Link, cell.lists[kind])
+        with (
+            code.when(head.address.ne(0)),
+            code.when(self._spread(head) > self._narrowest(head.narrowest)),
+            each_link(Link, head.address) as link,
+            code.when(self._distance(link) > self._narrowest(link.event.scope)),
+            self._unless_after(link.event),
+        ):
+            self._refuse(place, link.event, _LISTS[kind], _NARROW)
+
+    def _distance(self, link: Record) -> Val:
+        threads = (x.to("i64") for event in (self.event, link.event) for x in (event.group, event.thread))
+        return atomics.distance(self.code, self.address, *threads).to("i8")
+
+    def _spread(self, head: Record) -> Val:
+        return self.code.intrinsic("smax", head.spread, self._distance(head))
+
+    def _narrowest(self, scope: Val) -> Val:
+        return self.code.intrinsic("smin", scope, self.event.scope)
+
+    def check_early(self, place: Val, size: Val) -> None:
+        """Before the wait, the kernel before may be using any memory, and is known to write what it wrote here."""
+        code, shadow, ended = self.code, self.shadow, self.code.record(Event)
+        ended.group, ended.time = self.group.number, 1
+        with (
+            code.when(shadow.dependent.ne(0) & ~self.is_shared(place)),
+            self._unless_after(ended, shadow.kernel_before),
+        ):
+            if self._access not in (Access.READ, Access.ATOMIC_READ):
+                return self._refuse(place, message=_EARLY)
+            with code.when(self.ledger.previous.ne(0)):
+                page = Record(Page, pages.find_page(code, self.ledger.previous, place))
+                with code.when(page.address.ne(0)), code.loop(size) as i:
+                    cell = pages.cell_at(page, place + i)
+                    atomic = cell.lists[Access.ATOMIC_WRITE]
+                    write = Record(Event, atomic.ne(0).select(Record(Link, atomic).event.address, cell.write.address))
+                    with code.when(write.site.ne(0)):
+                        shadow.other_is_earlier = 1
+                        self._refuse(place + i, write, "write of the kernel before,", _EARLY)
+
+    def check_exit(self, cell: Record, place: Val) -> None:
         """Only the block's own threads are sure to be done with its memory."""
-        clock, write = self.meeting(BLOCK), cell.write
+        write = cell.write
         is_remote = (write.thread.to("i64") // self.launch.block_threads).ne(self.block.rank)
-        self._require(~is_remote | self._follows(write, clock), offset, write, "write", _OUTLIVED)
-        self._check_list(cell, offset, Access.READ, clock, _OUTLIVED)
+        with self.code.when(write.site.ne(0) & is_remote), self._unless_after(write):
+            self._refuse(place, write, "write", _OUTLIVED)
+        self._check_list(cell, place, Access.READ, _OUTLIVED)
 
-    def _check_list(self, cell: Record, offset: Val, kind: Access, clock: Val, message: str = "") -> None:
-        code = self._code
-        with code.when(cell.lists[kind].ne(self._seen[kind].get())):
-            self._seen[kind].set(cell.lists[kind])
-            link = code.variable("i32", cell.lists[kind])
-            with code.forever() as end:
-                code.branch(link.get().ne(0), end)
-                read = self._read(link.get())
-                self._require(self._follows(read.event, clock), offset, read.event, _LISTS[kind], message)
-                link.set(read.next)
-
-    def record(self, cell: Any, offset: Val) -> None:
-        code, shadow, access = self._code, self.shadow, self._access
-        if access not in _LISTS:
-            code.fill(cell.address, 0, sizeof(Cell))
-            self._copy(cell.write, self.event)
-            cell.written, cell.unfenced = 1, shadow.landing.eq(0)
+    def record(self, cell: Any, place: Val) -> None:
+        code, shadow, heap = self.code, self.shadow, pages.heap_for(self, place)
+        if self._access not in _LISTS:
+            for kind in _LISTS:
+                _forget(cell, kind, heap)
+            assign(cell.write, self.event)
+            cell.release = 0
             return
-        if access is Access.ATOMIC_WRITE:
-            cell.written = 1
-        with code.when(cell.written.eq(0)), code.when(shadow.blank.site.eq(0)):
-            self._copy(shadow.blank, self.event)
-            shadow.blank_offset = offset % self.launch.shared_stride
-        with code.when(cell.lists[access].ne(self._seen[access].get())):
-            self._seen[access].set(cell.lists[access])
-            shadow.read_count += 1
-            self._link.set(shadow.read_count.to("i32"))
-            read = self._read(self._link.get())
-            self._copy(read.event, self.event)
-            read.next = cell.lists[access]
-        cell.lists[access] = self._link.get()
+        if self._access is not Access.ATOMIC_WRITE:
+            is_blank = cell.write.site.eq(0) & cell.lists[Access.ATOMIC_WRITE].eq(0)
+            with code.when(is_blank & self.is_shared(place) & shadow.blank.site.eq(0)):
+                assign(shadow.blank, self.event)
+                shadow.blank_offset = self.offset_of(place) % self.launch.shared_stride
+        self._add_link(cell, heap)
+
+    def _add_link(self, cell: Any, heap: Record) -> None:
+        """An access stands for those before it. And none is needed beside one that nothing will ever come after."""
+        code, kind, done = self.code, self._access, self.code.label()
+        with code.forever() as end:
+            head = Record(Link, cell.lists[kind])
+            code.branch(head.address.ne(0), end)
+            code.branch((self.ledger.silent + head.oldest_group.to("i64")).load("i8").eq(0), done)
+            with code.when(head.length >= MAX_LIST):
+                _forget(cell, kind, heap)
+                code.jump(end)
+            code.branch(
+                self._has_reached(head.event, head.event.component) & (head.event.scope >= self.event.scope), end
+            )
+            cell.lists[kind] = head.next
+            pages.drop_link(heap, head)
+        head, link = Record(Link, cell.lists[kind]), pages.new_link(self, heap)
+        assign(link.event, self.event)
+        link.next, link.oldest_group, link.length = head.address, self.event.group, 1
+        link.narrowest, link.spread = self.event.scope, Scope.THREAD
+        with code.when(head.address.ne(0)):
+            link.oldest_group, link.length = head.oldest_group, head.length + 1
+            if kind is not Access.READ:
+                link.narrowest, link.spread = self._narrowest(head.narrowest), self._spread(head)
+        cell.lists[kind] = link.address
+        code.place(done)
+
+    def visit(self, page: Record, start: Val, size: Val, data: Val) -> None:
+        """Check and record bytes of one page. A write that brings its ``data`` may repeat another thread's."""
+        code = self.code
+        self.check_early(start, size)
+        with code.loop(size >> page.shift) as i:
+            offset = i << page.shift
+            place = start + offset
+            cell = pages.cell_at(page, place)
+
+            def is_repeat() -> Val:
+                same = code.variable("i1", 0)
+                with code.when(data.ne(0)):
+                    same.set(code.call("i32", "memcmp", place, data + offset, 1 << page.shift).eq(0))
+                return same.get()
+
+            if self._access is not Access.LANDING:  # its start was checked
+                self.check(cell, place, is_repeat)
+            self.record(cell, place)
 
 
-def _routine_for(access: Access) -> Routine:
-    def touch(code: Code, thread: Val, place: Val, size: Val) -> None:
-        me = _Accessor(code, thread, access)
-        start, total = me.offset_of(place), me.launch.cluster_blocks * me.launch.shared_stride
-        with code.when((start < 0) | (start >= total)):  # global memory
-            code.ret()
-        with code.when(me.shadow.read_count + size >= MAX_READS):
-            me.shadow.read_count = 0
-            with code.loop(total) as offset:
-                code.fill(me.cell(offset).pointer("lists"), 0, Cell.lists.size)
-        with code.loop(size) as i:
-            cell = me.cell(start + i)
-            if access is not Access.LANDING:
-                me.check(cell, start + i)
-            me.record(cell, start + i)
+def _forget(cell: Any, kind: Access, heap: Record) -> None:
+    with each_link(Link, cell.lists[kind]) as link:
+        pages.drop_link(heap, link)
+    cell.lists[kind] = 0
+
+
+_PLACES = "byte {} of shared memory", "byte {} of a tensor that spans {} bytes", "global memory at {:#x}"
+
+
+@routine("ptr ptr ptr ptr ptr")
+def refuse(code: Code, thread: Val, place: Val, in_shared: Val, in_tensor: Val, elsewhere: Val) -> None:
+    """Fail with the message that suits the place."""
+    me, address = Observer(thread), place.to("i64")
+    with code.when(me.is_shared(place)):
+        me.fail(in_shared, me.offset_of(place) % me.launch.shared_stride)
+    with code.loop(me.launch.span_count) as i:
+        start, end = me.span(i)
+        with code.when((address >= start) & (address < end)):
+            me.fail(in_tensor, address - start, end - start)
+    me.fail(elsewhere, address)
+
+
+def _visitor(access: Access) -> Routine:
+    def visit(code: Code, thread: Val, page: Val, place: Val, size: Val, scope: Val, data: Val) -> None:
+        _Accessor(thread, access, scope).visit(Record(Page, page), place, size, data)
+
+    visit.__name__ = f"visit_{access.name.lower()}"
+    return Routine(visit, "void", "ptr ptr ptr i64 i64 ptr")
+
+
+def _toucher(access: Access) -> Routine:
+    def touch(code: Code, thread: Val, start: Val, size: Val) -> None:
+        with pages.each_page(thread, start, size) as (page, done, part):
+            _VISIT[access](code, thread, page, start + done, part, Scope.DEVICE, 0)
 
     touch.__name__ = f"touch_{access.name.lower()}"
     return Routine(touch, "void", "ptr ptr i64")
 
 
-TOUCH = {access: _routine_for(access) for access in Access}
+_VISIT = {access: _visitor(access) for access in Access}
+TOUCH = {access: _toucher(access) for access in Access}
+
+
+@routine("ptr ptr ptr i64")
+def write_global(code: Code, thread: Val, start: Val, data: Val, size: Val) -> None:
+    """The bytes move while their page is locked, so that the next writer can compare its own with them."""
+    with pages.each_page(thread, start, size) as (page, done, part):
+        _VISIT[Access.WRITE](code, thread, page, start + done, part, Scope.DEVICE, data + done)
+        code.move(start + done, data + done, part)
+
+
+@routine("ptr ptr ptr i64 i64 i1 i1 i1 i1")
+def end_atomic(code: Code, thread: Val, page: Val, place: Val, size: Val, scope: Val, *flags: Val) -> None:
+    """An atomic has run while its page was open. It comes after what it acquires, and before what it releases."""
+    reads, writes, acquires, releases = flags
+    cell = pages.cell_at(Record(Page, page), place).address
+    with code.when(reads):
+        atomics.read_from(code, thread, cell, scope, acquires)
+        _VISIT[Access.ATOMIC_READ](code, thread, page, place, size, scope, 0)
+    with code.when(writes):
+        _VISIT[Access.ATOMIC_WRITE](code, thread, page, place, size, scope, 0)
+        atomics.write_to(code, thread, cell, scope, releases, reads)
+    unlock(code, thread)
 
 
 @routine("ptr")
-def check_exit(code: Code, thread: Val) -> None:
-    """A ``wgmma`` that is never waited for would go unchecked, and a block's memory goes with its last thread."""
-    me = _Accessor(code, thread, Access.WRITE)
+def check_backlog(code: Code, thread: Val) -> None:
+    """Nothing keeps a block's shared memory for work that no thread has waited for."""
+    me = Observer(thread)
     backlog, at = me.thread.backlog, code.variable("i64", 0)
     with code.forever() as end:
         code.branch(at.get() < backlog.used, end)
         entry = Record(Deferred, backlog.entries + at.get())
-        with code.when(entry.tag.eq(Queue.WGMMA)):
-            me.thread.site = entry.site
-            me.require(code.const("i1", 0), "the thread exited with no wait for this wgmma")
+        for queue, name in ((Queue.CP_ASYNC, "cp.async"), (Queue.BULK, "TMA store"), (Queue.WGMMA, "wgmma")):
+            with code.when(entry.tag.eq(queue)):
+                me.thread.site = entry.site
+                me.fail(f"the thread exited with no wait for this {name}")
         at.set(at.get() + entry.size)
-    with code.when(me.block.everyone.expected.eq(0) & (me.launch.cluster_blocks > 1)):
-        start = me.offset_of(me.block.shared)
-        with code.loop(me.launch.shared_bytes) as i:
-            me.check_exit(me.cell(start + i), start + i)
 
 
 @routine("ptr")
-def report_blank(code: Code, thread: Val) -> None:
+def check_exit(code: Code, thread: Val) -> None:
+    """A block's memory goes with its last thread."""
+    me = _Accessor(thread, Access.WRITE)
+    with code.when(me.block.everyone.expected.eq(0) & (me.launch.cluster_blocks > 1)):
+        me.known = code.record(Clock)
+        me.known.vector, me.known.thread = Record(Pool, me.pool(BLOCK)).vector, NOBODY
+        with code.loop(me.launch.shared_stride // PAGE) as number:
+            start = me.block.shared + number * PAGE
+            page = Record(Page, (me.shadow.shared_pages + 8 * (me.offset_of(start) // PAGE)).load("ptr"))
+            with code.when(page.address.ne(0)), code.loop(code.const("i64", PAGE) >> page.shift) as i:
+                me.check_exit(Record(Cell, page.cells + i * sizeof(Cell)), start + (i << page.shift))
+
+
+@routine("ptr")
+def end_group(code: Code, thread: Val) -> None:
     """A read of what nothing wrote waits for the group's end, since a later write would show it to be a race."""
     me = Observer(thread)
     blank = me.shadow.blank
-    with code.when(me.group.cluster.expected.eq(0) & blank.site.ne(0)):
-        reader = ThreadState(me.group.threads + blank.thread.to("i64") * sizeof(Thread))
+    with code.when(blank.site.ne(0)):
+        reader = me.peer(blank.thread)
         reader.thread.site = blank.site
-        reader.require(
-            code.const("i1", 0), "read of byte {} of shared memory, which nothing wrote", me.shadow.blank_offset
-        )
+        reader.fail("read of byte {} of shared memory, which nothing wrote", me.shadow.blank_offset)
+    (me.ledger.silent + me.group.number).store(me.shadow.has_released.eq(0).to("i8"))

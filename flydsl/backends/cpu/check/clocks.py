@@ -1,67 +1,112 @@
-"""Happens-before: the native routines that carry clocks through barriers, mbarriers, fences and asynchronous work."""
+"""Happens-before within a group: clocks, and how mbarriers, proxy fences and asynchronous work move them."""
 
+from collections.abc import Callable
 from ctypes import sizeof
+from typing import Any
 
 from ....ir.llvm import Code, Operand, Record, Val
-from ..runtime import ThreadState, routine
-from ..state import Rendezvous, Thread
+from ..runtime import routine
 from .shadow import (
-    BLOCK,
-    CLUSTER,
-    GRID,
-    MAX_SNAPSHOTS,
     MBARRIERS_PER_BLOCK,
     MEETINGS,
-    NAMED,
+    PAGE,
     STRIDE,
-    WARPS,
-    Cell,
+    Clock,
+    Mbarrier,
+    Observer,
+    Pool,
+    Replay,
     Shadow,
+    Strand,
+    Vector,
+    allocate,
+    rewind,
 )
 
-REPLAY_HEADER = 24  # ahead of a deferred call's values: its function, its clock, and the thread that waits for it
+NOBODY = -(2**20)  # the thread of a clock that is all in its vector
+_FENCED = -1  # in a memo, stands for the second vector of a proxy fence
 
 
-class Observer(ThreadState):
-    """The checker's records, as a thread reaches them."""
-
-    def __init__(self, address: Val) -> None:
-        super().__init__(address)
-        self.shadow = Record(Shadow, self.group.shadow)
-        self.number = (address.to("i64") - self.group.threads.to("i64")) // sizeof(Thread)
-        self.clock = self.clock_of(self.number)
-
-    def clock_of(self, number: Val) -> Val:
-        return self.shadow.clocks + number * self.shadow.clock_bytes
-
-    def meeting(self, slot: Operand, whole_group: bool = False) -> Val:
-        return self.shadow.meetings + self.shadow.clock_bytes * (
-            slot + (0 if whole_group else self.block.rank * MEETINGS)
-        )
-
-    def offset_of(self, place: Val) -> Val:
-        """From the start of the group's shared memory."""
-        return place.to("i64") - self.group.shared.to("i64")
-
-    def mbarrier(self, number: Val) -> tuple[Val, Val]:
-        """The clock of all arrivals so far, and that of the phases that are over."""
-        arrived = self.shadow.mbarriers + 2 * (number - 1) * self.shadow.clock_bytes
-        return arrived, arrived + self.shadow.clock_bytes
+def vector_at(address: Val) -> Any:
+    return Record(Vector, address)
 
 
-def time_in(clock: Val, component: Val) -> Val:
-    return (clock + 4 * component).load("i32")
+def time_in(me: Observer, clock: Record, component: Val) -> Val:
+    component = component.to("i64")
+    time = component.eq(clock.thread).select(clock.time, vector_at(clock.vector).times[component])
+    is_own_fence = component.eq(me.shadow.fenced + clock.thread)
+    return is_own_fence.select(me.code.intrinsic("smax", time, clock.fenced), time)
 
 
-def _tick(clock: Val, component: Val) -> None:
-    (clock + 4 * component).store(time_in(clock, component) + 1)
+# Vectors
+
+
+@routine("ptr ptr", "ptr")
+def new_vector(code: Code, thread: Val, heap: Val) -> None:
+    code.ret(allocate(code, thread, heap, sizeof(Vector) + 4 * Observer(thread).shadow.components))
 
 
 @routine("ptr ptr i64")
-def join(code: Code, clock: Val, other: Val, nbytes: Val) -> None:
-    with code.loop(nbytes // (4 * STRIDE)) as i:
-        mine, theirs = (each + 4 * STRIDE * i for each in (clock, other))
+def join(code: Code, times: Val, others: Val, count: Val) -> None:
+    with code.loop(count // STRIDE) as i:
+        mine, theirs = (each + 4 * STRIDE * i for each in (times, others))
         mine.store(code.intrinsic("smax", *(each.load(f"<{STRIDE} x i32>") for each in (mine, theirs))))
+
+
+def join_vectors(me: Observer, vector: Record, other: Record) -> None:
+    join(me.code, vector.times.address, other.times.address, me.shadow.components)
+
+
+def raise_own_times(me: Observer, vector: Record, clock: Record) -> None:
+    """What a clock holds beside its vector."""
+    for component, time in ((clock.thread, clock.time), (me.shadow.fenced + clock.thread, clock.fenced)):
+        vector.times[component] = me.code.intrinsic("smax", vector.times[component], time)
+
+
+@routine("ptr ptr ptr")
+def refer(code: Code, thread: Val, slot: Val, address: Val) -> None:
+    """Put a vector, or null, in a slot. One that no slot holds any more is spare."""
+    shadow, old = Observer(thread).shadow, vector_at(slot.load("ptr"))
+    with code.when(address.ne(0)):
+        vector_at(address).references += 1
+    slot.store(address)
+    with code.when(old.address.ne(0)):
+        old.references -= 1
+        with code.when(old.references.eq(0)):
+            old.next_spare, shadow.spare_vector = shadow.spare_vector, old.address
+
+
+@routine("ptr ptr", "ptr")
+def unshare(code: Code, thread: Val, slot: Val) -> None:
+    """The slot's vector, ready to be changed."""
+    shadow = Observer(thread).shadow
+    with code.when(slot.load("ptr").eq(0)):
+        refer(code, thread, slot, shadow.origin)
+    shared = vector_at(slot.load("ptr"))
+    with code.when(shared.references > 1):
+        with code.when(shadow.spare_vector.eq(0)):
+            shadow.spare_vector = new_vector(code, thread, shadow.passing.address)
+        copy = vector_at(shadow.spare_vector)
+        shadow.spare_vector = copy.next_spare
+        code.move(copy.times.address, shared.times.address, 4 * shadow.components)
+        refer(code, thread, slot, copy.address)
+    vector = vector_at(slot.load("ptr"))
+    shadow.versions += 1
+    vector.version, vector.lasting_copy = shadow.versions, 0
+    code.ret(vector.address)
+
+
+def _derive(me: Observer, key: Operand, change: Callable[[Record], object]) -> None:
+    """Change the thread's vector, or take the result from the last thread that made the same change."""
+    code, memo, mine = me.code, me.shadow.memo, vector_at(me.clock.vector)
+    with code.when(memo.left.ne(mine.version) | memo.right.ne(key)):
+        memo.left, memo.right = mine.version, key
+        refer(code, me.address, memo.pointer("vector"), mine.address)
+        change(vector_at(unshare(code, me.address, memo.pointer("vector"))))
+    refer(code, me.address, me.clock.pointer("vector"), memo.vector)
+
+
+# Clocks
 
 
 @routine("ptr")
@@ -70,69 +115,58 @@ def begin(code: Code, thread: Val) -> None:
     me = Observer(thread)
     shadow, blocks = me.shadow, me.launch.cluster_blocks
     with code.when(me.number.eq(0)):
-        code.fill(shadow.clocks, 0, shadow.threads * shadow.clock_bytes)
-        code.fill(shadow.meetings, 0, blocks * MEETINGS * shadow.clock_bytes)
-        code.fill(shadow.mbarriers, 0, 2 * shadow.mbarrier_count * shadow.clock_bytes)
-        code.fill(shadow.cells, 0, blocks * me.launch.shared_stride * sizeof(Cell))
-        code.fill(shadow.mbarrier_numbers, 0, blocks * me.launch.shared_stride)
-        shadow.read_count = shadow.mbarrier_count = shadow.snapshot_count = shadow.free_snapshot = 0
-    _tick(me.clock, me.number)
+        code.fill(shadow.pointer("pools"), 0, sizeof(Shadow) - Shadow.pools.offset)
+        rewind(shadow.passing)
+        shadow.search.number = 0
+        shadow.pools = allocate(code, thread, shadow.passing.address, blocks * MEETINGS * sizeof(Pool))
+        shadow.shared_pages = allocate(
+            code, thread, shadow.passing.address, 8 * blocks * me.launch.shared_stride // PAGE
+        )
+        refer(code, thread, shadow.pointer("origin"), new_vector(code, thread, shadow.passing.address))
+    code.fill(me.strand.address, 0, Strand.holds.offset)
+    refer(code, thread, me.clock.pointer("vector"), shadow.origin)
+    me.clock.thread, me.clock.time = me.number, 1
 
 
 @routine("ptr ptr")
-def release(code: Code, thread: Val, clock: Val) -> None:
-    me = Observer(thread)
-    join(code, clock, me.clock, me.shadow.clock_bytes)
-    _tick(me.clock, me.number)
+def release(code: Code, thread: Val, address: Val) -> None:
+    """Add the thread's clock to a pool."""
+    me, pool = Observer(thread), Record(Pool, address)
+    mine, is_first = vector_at(me.clock.vector), pool.vector.eq(0)
+    with code.when(is_first):
+        refer(code, thread, pool.pointer("vector"), mine.address)
+    vector = vector_at(unshare(code, thread, pool.pointer("vector")))
+    with code.when(~is_first & pool.version.ne(mine.version)):
+        join_vectors(me, vector, mine)
+    pool.version = mine.version
+    raise_own_times(me, vector, me.clock)
+    me.clock.time += 1
 
 
 @routine("ptr ptr")
-def acquire(code: Code, thread: Val, clock: Val) -> None:
-    me = Observer(thread)
-    join(code, me.clock, clock, me.shadow.clock_bytes)
-
-
-@routine("ptr ptr", "ptr")
-def meeting_clock(code: Code, thread: Val, meeting: Val) -> None:
-    me = Observer(thread)
-    for known, clock in (
-        (me.warp.meeting, me.meeting(WARPS + me.thread.linear // me.launch.warp_size)),
-        (me.block.everyone, me.meeting(BLOCK)),
-        (me.group.cluster, me.meeting(CLUSTER, whole_group=True)),
-        (me.group.grid, me.meeting(GRID, whole_group=True)),
-    ):
-        with code.when(meeting.eq(known.address)):
-            code.ret(clock)
-    code.ret(me.meeting(NAMED + (meeting.to("i64") - me.block.barriers.address.to("i64")) // sizeof(Rendezvous)))
-
-
-@routine("ptr ptr i1")
-def attend(code: Code, thread: Val, clock: Val, waits: Val) -> None:
-    me = Observer(thread)
-    release(code, thread, clock)
-    (me.shadow.waiting + 8 * me.number).store(waits.select(clock, 0))
-
-
-@routine("ptr ptr ptr")
-def adjourn(code: Code, thread: Val, meeting: Val, clock: Val) -> None:
-    """If a meeting has just ended, give its clock to the threads that waited there."""
-    me = Observer(thread)
-    with code.when(Record(Rendezvous, meeting).arrived.eq(0)):
-        with code.loop(me.shadow.threads) as number:
-            waits_at = me.shadow.waiting + 8 * number
-            with code.when(waits_at.load("ptr").eq(clock)):
-                join(code, me.clock_of(number), clock, me.shadow.clock_bytes)
-                waits_at.store(code.const("ptr", 0))
-        code.fill(clock, 0, me.shadow.clock_bytes)
+def acquire(code: Code, thread: Val, address: Val) -> None:
+    """Add a vector, if there is one, to the thread's clock."""
+    me, other = Observer(thread), vector_at(address)
+    with code.when(address.ne(0)):
+        _derive(me, other.version, lambda vector: join_vectors(me, vector, other))
 
 
 @routine("ptr")
 def fence_proxy(code: Code, thread: Val) -> None:
     """The fence covers every write that happens before it, whoever made it."""
     me = Observer(thread)
-    fenced = 4 * me.shadow.fenced
-    join(code, me.clock + fenced, me.clock, me.shadow.clock_bytes - fenced)
-    _tick(me.clock, me.number)
+    fenced, count = me.shadow.fenced, me.shadow.kernel_before
+    _derive(me, _FENCED, lambda vector: join(code, vector.times.address + 4 * fenced, vector.times.address, count))
+    me.clock.fenced = me.clock.time
+    me.clock.time += 1
+
+
+@routine("ptr")
+def follow_kernel(code: Code, thread: Val) -> None:
+    shadow = Observer(thread).shadow
+    with code.when(shadow.kernel_ended.eq(0)):
+        vector_at(unshare(code, thread, shadow.pointer("kernel_ended"))).times[shadow.kernel_before] = 1
+    acquire(code, thread, shadow.kernel_ended)
 
 
 # Mbarriers
@@ -142,63 +176,75 @@ def fence_proxy(code: Code, thread: Val) -> None:
 def mbarrier_number(code: Code, thread: Val, barrier: Val) -> None:
     """They are numbered from 1, as they are first used."""
     me = Observer(thread)
-    shadow, known = me.shadow, me.shadow.mbarrier_numbers + me.offset_of(barrier)
-    with code.when(known.load("i64").eq(0)):
-        has_room = shadow.mbarrier_count < MBARRIERS_PER_BLOCK * me.launch.cluster_blocks
-        me.require(has_room, "FLYDSL_CHECK follows up to {} mbarriers for each block", MBARRIERS_PER_BLOCK)
-        shadow.mbarrier_count += 1
-        known.store(shadow.mbarrier_count)
-    code.ret(known.load("i64"))
+    shadow = me.shadow
+    known = shadow.mbarrier_numbers + me.offset_of(barrier)
+    number = known.load("i64")  # which may be left over from another group
+    with (
+        code.when((number > 0) & (number <= shadow.mbarrier_count)),
+        code.when(_mbarrier(me, number).place.eq(barrier)),
+    ):
+        code.ret(number)
+    has_room = shadow.mbarrier_count < MBARRIERS_PER_BLOCK * me.launch.cluster_blocks
+    me.require(has_room, "FLYDSL_CHECK follows up to {} mbarriers for each block", MBARRIERS_PER_BLOCK)
+    shadow.mbarrier_count += 1
+    known.store(shadow.mbarrier_count)
+    record = _mbarrier(me, shadow.mbarrier_count)
+    code.fill(record.address, 0, sizeof(Mbarrier))
+    record.place = barrier
+    code.ret(shadow.mbarrier_count)
+
+
+def _mbarrier(me: Observer, number: Val) -> Any:
+    return Record(Mbarrier, me.shadow.mbarriers + (number - 1) * sizeof(Mbarrier))
 
 
 @routine("ptr ptr")
 def begin_landing(code: Code, thread: Val, barrier: Val) -> None:
+    """Until ``landing`` is cleared, accesses are the mbarrier's and not the thread's."""
     me, number = Observer(thread), mbarrier_number(code, thread, barrier)
-    me.shadow.landing = number
-    _tick(me.mbarrier(number)[0], me.shadow.fenced - number)
+    arrived = vector_at(unshare(code, thread, _mbarrier(me, number).arrived.pointer("vector")))
+    me.shadow.landing = component = me.shadow.fenced - number
+    me.shadow.landing_time = arrived.times[component] = arrived.times[component] + 1
 
 
 @routine("ptr ptr i1")
 def signal(code: Code, thread: Val, barrier: Val, ends_phase: Val) -> None:
     me = Observer(thread)
-    arrived, over = me.mbarrier(mbarrier_number(code, thread, barrier))
+    record = _mbarrier(me, mbarrier_number(code, thread, barrier))
     with code.when(me.shadow.landing.eq(0)):  # a copy vouches only for its own bytes
-        release(code, thread, arrived)
+        release(code, thread, record.arrived.address)
     with code.when(ends_phase):
-        code.move(over, arrived, me.shadow.clock_bytes)
+        refer(code, thread, record.pointer("over"), record.arrived.vector)
 
 
 @routine("ptr ptr")
 def observe(code: Code, thread: Val, barrier: Val) -> None:
-    acquire(code, thread, Observer(thread).mbarrier(mbarrier_number(code, thread, barrier))[1])
+    acquire(code, thread, _mbarrier(Observer(thread), mbarrier_number(code, thread, barrier)).over)
 
 
-# Asynchronous reads
+# Asynchronous work
 
 
-@routine("ptr ptr", "ptr")
-def snapshot(code: Code, thread: Val, clock: Val) -> None:
-    """A copy of a clock, which lasts until :func:`replay`."""
-    me = Observer(thread)
-    shadow = me.shadow
-    with code.when(shadow.free_snapshot.eq(0)):
-        message = "FLYDSL_CHECK follows up to {} asynchronous reads in flight"
-        me.require(shadow.snapshot_count < MAX_SNAPSHOTS, message, MAX_SNAPSHOTS)
-        shadow.free_snapshot = shadow.snapshots + shadow.snapshot_count * shadow.clock_bytes
-        shadow.free_snapshot.store(code.const("ptr", 0))
-        shadow.snapshot_count += 1
-    copy = shadow.free_snapshot
-    shadow.free_snapshot = copy.load("ptr")
-    code.move(copy, clock, shadow.clock_bytes)
-    _tick(me.clock, me.number)
-    code.ret(copy)
+@routine("ptr ptr ptr")
+def stamp(code: Code, thread: Val, address: Val, pool: Val) -> None:
+    """Note the clock at which work is issued, until :func:`replay`: that of a pool if there is one, or the thread's."""
+    me, issued = Observer(thread), Record(Clock, address)
+    issued.vector, issued.thread = 0, NOBODY
+    with code.when(pool.ne(0)):
+        refer(code, thread, issued.pointer("vector"), Record(Pool, pool).vector)
+        code.ret()
+    refer(code, thread, issued.pointer("vector"), me.clock.vector)
+    issued.thread, issued.time, issued.fenced = me.number, me.clock.time, me.clock.fenced
+    me.clock.time += 1
 
 
 @routine("ptr ptr")
 def replay(code: Code, thread: Val, payload: Val) -> None:
-    """Run a deferred call, whose reads last from its issue to the wait for it."""
-    shadow = Observer(thread).shadow
-    body, shadow.issued, shadow.waiter = ((payload + at).load("ptr") for at in range(0, REPLAY_HEADER, 8))
-    code.call("void", body, thread, payload + REPLAY_HEADER)
-    shadow.issued.store(shadow.free_snapshot)
-    shadow.free_snapshot, shadow.issued = shadow.issued, 0
+    """Run a deferred call, whose accesses last from its issue to the wait for it."""
+    shadow, call = Observer(thread).shadow, Record(Replay, payload)
+    shadow.replay = payload
+    with code.when(call.barrier.ne(0)):
+        begin_landing(code, thread, call.barrier)
+    code.call("void", call.body, thread, payload + sizeof(Replay))
+    refer(code, thread, call.issued.pointer("vector"), 0)
+    shadow.replay = shadow.landing = 0

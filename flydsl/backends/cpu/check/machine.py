@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Iterator, Sequence
+from ctypes import sizeof
 
-from ....ir.llvm import Operand, Record, Val
-from ....isa.instruction import WAVE, Access, Instruction, Queue, Results
+from ....ir import types
+from ....ir.llvm import Operand, Record, Val, bits_of
+from ....isa.instruction import WAVE, Access, Effects, Instruction, Queue, Results, Scope
+from ...lowering import llvm_type
 from ..machine import CpuThread
-from ..state import SLOT
-from . import accesses, clocks, shadow
+from . import accesses, atomics, barriers, clocks, pages, registers
+from .registers import BLANK, LENT, Registers
+from .shadow import ACTIVE_LANES, Observer, Replay
+
+_GLOBAL = llvm_type(types.GLOBAL)
 
 
 class CheckedThread(CpuThread):
     prefix = "checked"
     _meetings_order = True
+    _tensors = 0
 
     def enter(self) -> None:
         clocks.begin(self, self.me)
@@ -22,22 +29,69 @@ class CheckedThread(CpuThread):
     def leave(self) -> None:
         """To exit is to arrive at the meetings that no longer wait for the thread."""
         state = self.state
-        self.commit(Queue.BULK)
-        self.drain(Queue.BULK, 0)
+        accesses.check_backlog(self, self.me)
+        barriers.skip_block_barrier(self, self.me)
         meetings = [state.warp.meeting, state.block.everyone, state.group.cluster]
-        before = [(meeting, self._clock_of(meeting), meeting.generation) for meeting in meetings]
-        for _, clock, _ in before:
-            clocks.release(self, self.me, clock)
+        before = [(meeting, self._pool_of(meeting), meeting.generation) for meeting in meetings]
+        for _, pool, _ in before:
+            clocks.release(self, self.me, pool)
         super().leave()
-        for meeting, clock, generation in before:
+        for meeting, pool, generation in before:
             with self.when(meeting.generation.ne(generation)):
-                clocks.adjourn(self, self.me, meeting.address, clock)
+                barriers.adjourn(self, self.me, pool)
         accesses.check_exit(self, self.me)
-        accesses.report_blank(self, self.me)
+        with self.when(state.group.cluster.expected.eq(0)):
+            accesses.end_group(self, self.me)
 
     def touch(self, place: Val, size: Operand, access: Access) -> Val:
         accesses.TOUCH[access](self, self.me, place, size)
         return place
+
+    def follow_kernel(self) -> None:
+        clocks.follow_kernel(self, self.me)
+
+    # Registers
+
+    def allocate(self, nbytes: int, align: int) -> Val:
+        marks, self._tensors = self.alloca(f"[{nbytes} x i8]", align), self._tensors + 1
+        self.fill(marks, BLANK, nbytes)
+        key = self.const("i64", self._tensors << registers.TENSOR_SHIFT)
+        return Registers(super().allocate(nbytes, align), marks, key)
+
+    def _check_marks(self, address: Registers, size: int, marks: Val) -> None:
+        with self.when(marks.ne(0)):
+            registers.check_marks(self, self.me, self.string(str(self.op.site)), address.key, size, marks)
+
+    def load(self, address: Val, type: str, align: int) -> Val:
+        if isinstance(address, Registers) and not self.op.get("fly.for_update"):
+            size = -(-bits_of(type) // 8)
+            self._check_marks(address, size, address.marked(size))
+        return super().load(address, type, align)
+
+    def store(self, address: Val, value: Val, align: int) -> None:
+        if isinstance(address, Registers):
+            size = -(-bits_of(value.type) // 8)
+            self._check_marks(address, size, address.marked(size) & LENT)
+            address.mark(size, 0)
+        if address.type != _GLOBAL:
+            return super().store(address, value, align)
+        (place, size), data = self._locate(address, value.type, align), self.alloca(value.type)
+        data.store(value)
+        self.write(place, data, size)
+
+    def write(self, place: Val, data: Val, size: Operand) -> None:
+        accesses.write_global(self, self.me, place, data, size)
+
+    def hold(self, address: Val, size: int, reads: Operand) -> None:
+        assert isinstance(address, Registers)
+        self._check_marks(address, size, self.const("i1", reads).select(address.marked(size) & BLANK, 0))
+        address.mark(size, LENT)
+        registers.lend(self, self.me, address.key, size)
+
+    def drain(self, queue: Queue, keep: int) -> None:
+        super().drain(queue, keep)
+        if queue is Queue.WGMMA:
+            registers.take_back(self, self.me, keep)
 
     # Meetings
 
@@ -47,22 +101,28 @@ class CheckedThread(CpuThread):
         self._meetings_order = True
         return results
 
-    def _clock_of(self, meeting: Record) -> Val:
-        return clocks.meeting_clock(self, self.me, meeting.address)
+    def _pool_of(self, meeting: Record) -> Val:
+        return barriers.pool_of(self, self.me, meeting.address)
+
+    def block_barrier(self) -> None:
+        self._note_site()
+        barriers.reach_block_barrier(self, self.me)
+        super().block_barrier()
 
     def _arrive(self, meeting: Record, what: str | None, action: Operand) -> None:
         if not self._meetings_order:
             return super()._arrive(meeting, what, action)
-        clock = self._clock_of(meeting)
-        clocks.attend(self, self.me, clock, bool(what))
+        pool = self._pool_of(meeting)
+        barriers.attend(self, self.me, pool, bool(what))
         super()._arrive(meeting, what, action)
-        clocks.adjourn(self, self.me, meeting.address, clock)
+        with self.when(meeting.arrived.eq(0)):
+            barriers.adjourn(self, self.me, pool)
 
     def first_active(self, value: Val) -> Val:
-        clock = clocks.Observer(self.me).meeting(shadow.ACTIVE_LANES + self.thread.linear // self.warp_size)
-        clocks.release(self, self.me, clock)
+        pool = Observer(self.me).pool(ACTIVE_LANES + self.thread.linear // self.warp_size)
+        barriers.attend(self, self.me, pool, True)
         offer = super().first_active(value)
-        clocks.acquire(self, self.me, clock)
+        barriers.adjourn_for(self, self.me, pool)
         return offer
 
     def signal(self, barrier: Val, ends_phase: Val) -> None:
@@ -71,45 +131,52 @@ class CheckedThread(CpuThread):
     def observe(self, barrier: Val) -> None:
         clocks.observe(self, self.me, barrier)
 
-    def order(self, ordering: str) -> None:
-        """Whatever its address and its scope, an acquire follows all of the group's releases so far."""
-        clock = clocks.Observer(self.me).meeting(shadow.ATOMICS, whole_group=True)
-        if ordering not in ("relaxed", "release"):
-            clocks.acquire(self, self.me, clock)
-        if ordering not in ("relaxed", "acquire"):
-            clocks.release(self, self.me, clock)
+    # Atomics
+
+    @contextlib.contextmanager
+    def atomically(self, place: Val, size: int, ordering: str, scope: Scope) -> Iterator[Effects]:
+        page, effects = pages.open_page(self, self.me, place, size), Effects()
+        yield effects
+        accesses.end_atomic(self, self.me, page, place, size, scope, effects.reads, effects.writes, *_ways(ordering))
+
+    def order(self, ordering: str, scope: Scope) -> None:
+        atomics.fence(self, self.me, scope, *_ways(ordering))
 
     # Asynchronous work
 
     def fence_proxy(self) -> None:
+        atomics.catch_up(self, self.me)
         clocks.fence_proxy(self, self.me)
 
-    def _enqueue(self, owner: Record, queue: Queue, function: Val, payload: Val, size: int) -> None:
-        if queue not in (Queue.BULK, Queue.WGMMA):  # the others do not read shared memory
-            return super()._enqueue(owner, queue, function, payload, size)
-        clock = self._clock_of(self.state.warp.meeting) if queue is Queue.WGMMA else clocks.Observer(self.me).clock
-        longer = self.alloca(f"[{clocks.REPLAY_HEADER + size} x i8]")
-        for i, value in enumerate([function, clocks.snapshot(self, self.me, clock), owner.address]):
-            (longer + SLOT * i).store(value)
-        self.move(longer + clocks.REPLAY_HEADER, payload, size)
-        replay = self._function("replay", ["ptr"], "void", _replay)
-        super()._enqueue(owner, queue, replay, longer, clocks.REPLAY_HEADER + size)
+    def deliver(self, place: Val, size: int, barrier: Val) -> Val:
+        clocks.begin_landing(self, self.me, barrier)
+        self.touch(place, size, Access.WRITE)
+        Observer(self.me).shadow.landing = 0
+        return place
 
-    def transfer(self, wakes: Val, body: Callable[..., None], *values: Val) -> None:
-        super().transfer(wakes, _Landing(body).land, wakes, *values)
+    def _stamped(
+        self, function: Val, payload: Val, size: int, waiter: Val, barrier: Operand = 0, pool: Operand = 0
+    ) -> tuple[Val, Val, int]:
+        """A deferred call that also carries the clock of its issue."""
+        longer = self.alloca(f"[{sizeof(Replay) + size} x i8]")
+        head = Record(Replay, longer)
+        head.body, head.waiter, head.barrier = function, waiter, barrier
+        clocks.stamp(self, self.me, head.issued.address, pool)
+        self.move(longer + sizeof(Replay), payload, size)
+        return self._function("replay", ["ptr"], "void", _replay), longer, sizeof(Replay) + size
+
+    def _enqueue(self, owner: Record, queue: Queue, function: Val, payload: Val, size: int) -> None:
+        pool = self._pool_of(self.state.warp.meeting) if queue is Queue.WGMMA else 0
+        super()._enqueue(owner, queue, *self._stamped(function, payload, size, owner.address, pool=pool))
+
+    def _send(self, wakes: Val, function: Val, payload: Val, size: int) -> None:
+        super()._send(wakes, *self._stamped(function, payload, size, self.me, barrier=wakes))
 
 
 def _replay(m: CheckedThread, payload: Val) -> None:
     clocks.replay(m, m.me, payload)
 
 
-@dataclass(frozen=True)
-class _Landing:
-    """A transfer, whose writes are those of its mbarrier and not of a thread."""
-
-    body: Callable[..., None]
-
-    def land(self, m: CheckedThread, barrier: Val, *values: Val) -> None:
-        clocks.begin_landing(m, m.me, barrier)
-        self.body(m, *values)
-        clocks.Observer(m.me).shadow.landing = 0
+def _ways(ordering: str) -> tuple[bool, bool]:
+    """Whether it acquires, and whether it releases."""
+    return ordering not in ("relaxed", "release"), ordering not in ("relaxed", "acquire")

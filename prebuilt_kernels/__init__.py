@@ -12,6 +12,7 @@ from .norm import (
     rmsnorm_bwd,
     rmsnorm_fwd,
 )
+from .tuning import autotuning
 
 __all__ = [
     "AttentionConfig",
@@ -19,6 +20,7 @@ __all__ = [
     "MXTensor",
     "PreshuffledWeight",
     "RMSNorm",
+    "autotuning",
     "build_rmsnorm_bwd_module",
     "build_rmsnorm_module",
     "decode_attention",

@@ -29,9 +29,9 @@ def detached(x: Any) -> Any:
 
 
 def config_to_text(config: Any, kind: type, fields: tuple[str, ...]) -> str | None:
-    """A config as an operator can take it. ``None`` and names stand for themselves."""
-    if config is None or isinstance(config, str):
-        return config
+    """A config as an operator can take it."""
+    if config is None:
+        return None
     if not isinstance(config, kind):
         raise TypeError(f"config must be of the type {kind.__name__}, got {type(config).__name__}")
     return "(" + "".join([_literal(getattr(config, name)) + "," for name in fields]) + ")"
@@ -49,6 +49,6 @@ def field_names(kind: Any) -> tuple[str, ...]:
 
 @functools.cache
 def config_from_text(text: str | None, kind: type) -> Any:
-    if text is None or not text.startswith("("):
-        return text
+    if text is None:
+        return None
     return kind(**dict(zip(field_names(kind), ast.literal_eval(text), strict=True)))

@@ -14,6 +14,7 @@ def pytest_configure(config):
     """One fresh disk cache for the whole run, which its workers and subprocesses inherit."""
     if not hasattr(config, "workerinput"):
         folder = os.environ["FLYDSL_RUNTIME_CACHE_DIR"] = tempfile.mkdtemp(prefix="flydsl-cache-")
+        os.environ["FLYDSL_AUTOTUNE_CACHE_DIR"] = os.path.join(folder, "tuning")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 

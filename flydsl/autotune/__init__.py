@@ -1,8 +1,10 @@
 """Choosing a jit function's config by timing. The attribute ``flydsl.autotune`` is the decorator of that name."""
 
-# `import flydsl` runs this, so these three modules load the compiler only when they are used.
+# `import flydsl` runs this, so these modules load the compiler only when they are used.
 from .config import Config
 from .decorator import autotune
+from .progress import Progress
+from .results import SavedResults
 from .timing import do_bench
 
-__all__ = ["Config", "autotune", "do_bench"]
+__all__ = ["Config", "Progress", "SavedResults", "autotune", "do_bench"]

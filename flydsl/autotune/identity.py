@@ -98,9 +98,12 @@ def artifact_identity(name: str | None, key: Json, device: int) -> Json:
     return {"name": name, "key": key, "device": _device(device)}
 
 
+def lasting_identity(name: str, key: Json, device: int) -> Json:
+    return artifact_identity(name, key, device) | {"backend": properties(device, environment.arch()).target.backend}
+
+
 def winner_identity(name: str, key: Json, device: int, source: str) -> Json:
-    return artifact_identity(name, key, device) | {
-        "backend": properties(device, environment.arch()).target.backend,
+    return lasting_identity(name, key, device) | {
         "compiler": {"flydsl": __version__, "llvm": ".".join(map(str, toolchain.llvm.llvm_version_info))},
         "source": source,
     }

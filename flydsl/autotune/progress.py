@@ -9,13 +9,17 @@ _WIDTH = 24
 
 
 class Progress:
-    """A terminal or a notebook gets one line that is redrawn, and a log gets a new line now and then."""
+    """A search's progress bar on standard error, which appears after two seconds.
+
+    A terminal or a notebook gets one line that is redrawn, and a log gets a new line now and then.
+    """
 
     def __init__(self, label: str) -> None:
         self._label, self._started, self._is_open = label, time.monotonic(), False
         self._due = self._started + QUIET_SECONDS
 
     def show(self, stage: str, done: int, total: int) -> None:
+        """Say that ``done`` of the ``total`` steps of a stage are over."""
         now = time.monotonic()
         if now < self._due or sys.stderr is None:
             return
@@ -26,5 +30,6 @@ class Progress:
         self._due = now if self._is_open else now + _SECONDS_BETWEEN_LOG_LINES
 
     def close(self) -> None:
+        """End the line."""
         if self._is_open:
             print(file=sys.stderr)

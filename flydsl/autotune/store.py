@@ -87,23 +87,39 @@ def _replace(path: Path, document: Json) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def _winners_path(identity: Json) -> Path:
-    return environment.tuning_folder() / (re.sub(r"[^\w.-]", "_", identity["name"]) + ".json")
+def _winners_path(name: str) -> Path:
+    return environment.tuning_folder() / (re.sub(r"[^\w.-]", "_", name) + ".json")
 
 
-def load_winner(identity: Json) -> Json | None:
-    path = _winners_path(identity)
+def load_entry(identity: Json) -> Json | None:
+    path = _winners_path(identity["name"])
     try:
         document = _parse(path, "entries")
-        return document and _config(document["entries"].get(digest(identity)), identity)
+        entry = document and document["entries"].get(digest(identity))
+        return None if _config(entry, identity) is None else entry
     except (OSError, ValueError) as error:
         warn(f"ignoring the tuning results in {path}: {error}")
         return None
 
 
+def load_winner(identity: Json) -> Json | None:
+    entry = load_entry(identity)
+    return entry and entry["config"]
+
+
+def load_entries(name: str) -> list[Json]:
+    path = _winners_path(name)
+    try:
+        entries = (_parse(path, "entries") or {}).get("entries", {})
+    except (OSError, ValueError) as error:
+        warn(f"ignoring the tuning results in {path}: {error}")
+        return []
+    return [entry for key, entry in entries.items() if isinstance(entry, dict) and digest(entry.get("identity")) == key]
+
+
 def save_winner(identity: Json, config: Json, trials: Sequence[Json]) -> None:
     """Writers take turns, and each keeps all that it finds in the file. Readers need no lock."""
-    path = _winners_path(identity)
+    path = _winners_path(identity["name"])
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(path.with_name(f".{path.stem}.lock"), "a") as lock:

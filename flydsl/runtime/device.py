@@ -48,10 +48,14 @@ def device_properties(device: Any) -> DeviceProperties:
 
     The CPU imitates a small GPU of the architecture in the environment variable ``ARCH``, by default ``sm_90a``.
     """
+    return properties(ordinal(device), environment.arch())
+
+
+def ordinal(device: Any) -> int:
     kind, _, index = str(device).partition(":")
     if kind not in ("cpu", "cuda"):
         raise ValueError(f"kernels run on 'cpu' and 'cuda' devices, got {device!r}")
-    return properties(CPU if kind == "cpu" else int(index) if index else default_gpu(), environment.arch())
+    return CPU if kind == "cpu" else int(index) if index else default_gpu()
 
 
 def get_rocm_arch() -> str:

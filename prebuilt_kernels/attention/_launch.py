@@ -9,12 +9,14 @@ import torch
 from flydsl.runtime.device import device_properties
 
 from .._tensors import has_aligned_rows, may_overlap, overlaps_itself
+from ..tuning._choice import choose
 from ._checks import check_beside, check_states, checked_inputs
-from ._config import TILE, AttentionConfig, choose_config, make_plan
+from ._config import TILE, AttentionConfig, make_plan
 from ._decode import decode, warps_per_share, workspace_size
 from ._division import LEAST_SHARE, SET_UP
 from ._merge import merge_states
 from ._operands import Inputs
+from ._task import AttentionTask
 
 _SCHEDULES = ("auto", "cooperative", "split")
 
@@ -42,9 +44,12 @@ def attend(arguments: tuple[Any, ...], return_lse: bool, schedule: str, out: Any
 
 def _launch(inputs: Inputs, out: torch.Tensor, lse: Any, schedule: str, config: AttentionConfig | None) -> None:
     (batch, heads, dim), kv_heads = out.shape, inputs.k.shape[2]
-    (target, multiprocessors), row_bytes = device_properties(out.device), dim * inputs.k.element_size()
-    config = config or choose_config(row_bytes, target)
-    plan = make_plan(config, dim, row_bytes, heads // kv_heads, schedule, target)
+    task = AttentionTask(
+        batch, heads, kv_heads, inputs.window, dim, "fp8" if inputs.k.element_size() == 1 else "16-bit"
+    )
+    target, multiprocessors = properties = device_properties(out.device)
+    config = config or (choose(task, out.device) if out.numel() else task.default(properties))
+    plan = make_plan(config, dim, task.row_bytes, heads // kv_heads, schedule, target)
     if out.numel():
         shares = multiprocessors * config.blocks * config.warps // warps_per_share(heads, kv_heads, plan)
         most_units = batch * (SET_UP + -(-inputs.window // TILE))

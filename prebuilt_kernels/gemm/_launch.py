@@ -12,15 +12,16 @@ import flydsl.expr as fx
 from .._replay import DIRECT, Work
 from .._tensors import VECTOR_BYTES, has_aligned_rows, with_aligned_rows
 from ..mx._formats import FORMATS
+from ..tuning._choice import choose
 from . import _gfx950
-from ._config import GemmConfig, Problem, make_plan, tiles
+from ._config import GemmConfig, make_plan, tiles
 from ._epilogue import Output
 from ._fold import VERDICTS, launch_scan
-from ._heuristic import choose_config
 from ._hopper import launch_hopper
 from ._operands import Activations, Packed, Shuffled, Weights
 from ._plan import Plan
 from ._portable import Encoded, launch_portable
+from ._task import GemmTask
 from ._widen import launch_widen
 
 _MAX_CLUSTERS = 65535
@@ -42,15 +43,16 @@ def launch(
 ) -> None:
     """``a`` is flat, and ``out`` is ``[batch, M, N]``."""
     if isinstance(b, Shuffled) and request.kernel == "gfx950" and not request.exact and _gfx950.takes(a, request.k):
-        tiling = _gfx950.make_tiling(request.config, str(a.format), request.weights, out, request.multiprocessors)
+        config = request.config or choose(describe(request, a, out), out.device)
+        tiling = _gfx950.make_tiling(config, str(a.format), request.weights, out)
         return _gfx950.run(tiling, a, b, bias, out)
     wide = None if a.is_bf16 else work.empty(out, (a.planes, a.data.shape[0], request.k), torch.bfloat16)
     if not isinstance(b, Packed):
         atom = "mfma" if request.kernel == "gfx950" else request.kernel
         static = a.format, a.planes, request.weights, atom, isinstance(b, Shuffled)
         return work.call(_run_portable, a.data, a.scales, wide, with_aligned_rows(b.data), b.scales, bias, out, static)
-    problem = describe(request, a, out)
-    config = request.config or choose_config(problem, request.multiprocessors)
+    task = describe(request, a, out)
+    config, problem = request.config or choose(task, out.device), task.problem
     plan, blocks = make_plan(config, problem), tiles(problem, config.tile_m, config.tile_n)
     if plan.splits == 1:
         blocks = min(blocks, request.multiprocessors * plan.resident)
@@ -61,11 +63,13 @@ def launch(
     work.call(_run_hopper, a.data, a.scales, wide, scan, *b, bias, out, spill, blocks, (a.format, plan))
 
 
-def describe(request: Request, a: Activations, out: torch.Tensor) -> Problem:
+def describe(request: Request, a: Activations, out: torch.Tensor) -> GemmTask:
     (batch, m, n), size = out.shape, out.element_size()
-    may_fold = not request.exact and request.weights == "fp4" and a.format in ("fp4", "fp6")
     tma_can_store = has_aligned_rows(out) and n * size % VECTOR_BYTES == 0  # it writes whole pieces of 16 bytes
-    return Problem(batch, m, n, request.k, request.weights, a.planes, may_fold, size * tma_can_store)
+    format, stores = a.format or ("bf16" if a.is_bf16 else "f16"), "f32" if size == 4 else "16-bit"
+    return GemmTask(
+        batch, m, n, request.k, format, request.weights, request.exact, stores if tma_can_store else "narrow"
+    )
 
 
 def _widened(data: Any, scales: Any, format: str | None, wide: Any, batch: Any, *fold: Any) -> Any:

@@ -13,6 +13,7 @@ from flydsl.runtime.device import device_properties
 from .._replay import DIRECT, Recording, Replay, describe
 from .._tensors import check_device
 from ..mx import MXTensor
+from ..tuning._choice import is_tuning, listeners
 from ._checks import OUTPUTS, check_activations, check_like, check_out, check_writable, result_shape
 from ._config import GemmConfig
 from ._launch import Request
@@ -26,8 +27,11 @@ _replays: dict[Any, Replay] = {}
 
 
 def forget_replays() -> None:
-    """Make each product choose its config again. Call this when the choice for a problem may have changed."""
+    """Make each product choose its config again."""
     _replays.clear()
+
+
+listeners.append(forget_replays)
 
 
 def product(a: Any, b: Any, a_dtype: Any, out_dtype: Any, bias: Any, out: Any, exact: Any, config: Any) -> torch.Tensor:
@@ -81,7 +85,7 @@ def _check_and_multiply(
     if not request.k:  # an empty sum
         out.detach().copy_(out.new_zeros(()) if bias is None else bias.detach())
     elif math.prod(shape):
-        work = DIRECT if key is None else Recording(inputs, out)
+        work = DIRECT if key is None or (config is None and is_tuning()) else Recording(inputs, out)
         for part, result in _as_batches(activations, out, weights[0].shape[0]):
             multiply(request, part, weights, bias, result, work)
         if isinstance(work, Recording) and (replay := work.replay()):

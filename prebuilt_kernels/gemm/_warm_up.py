@@ -9,11 +9,9 @@ import torch
 import flydsl.compiler as flyc
 
 from ..mx import MXTensor
+from ..tuning._choice import choose
 from ._api import launch_gemm
-from ._config import Problem
-from ._gfx950.tiling import choose_tile
-from ._heuristic import choose_config
-from ._launch import Request, describe
+from ._launch import describe
 from ._operands import Activations
 from ._product import make_request
 from ._weights import PreshuffledWeight
@@ -33,18 +31,12 @@ def warm_up_gemm(a: MXTensor | torch.Tensor, b: MXTensor | PreshuffledWeight, **
         mx = isinstance(a, MXTensor)
         activations = Activations(a.data, None, str(a.dtype) if mx else options.get("a_dtype"))
         batch = b.shape[0] if len(b.shape) == 3 else 1
-        problem = describe(request, activations, out.reshape(batch, -1, out.shape[-1]))
-        leading = problem.m // a.shape[-2]  # axes of a that join M
-        sizes = {_choice(request, problem._replace(m=leading * m)): m for m in range(1, a.shape[-2] + 1)}
+        task = describe(request, activations, out.reshape(batch, -1, out.shape[-1]))
+        leading = task.m // a.shape[-2]  # axes of a that join M
+        sizes = {choose(task._replace(m=leading * m), out.device): m for m in range(1, a.shape[-2] + 1)}
         for m in sizes.values():
             rows = (..., slice(m), slice(None))
             part = MXTensor(a.data[rows], a.scales[rows], a.dtype) if isinstance(a, MXTensor) else a[rows]
             if options.get("out") is not None:
                 options["out"] = out[rows]
             launch_gemm(part, b, **options)
-
-
-def _choice(request: Request, problem: Problem) -> Any:
-    if request.kernel == "gfx950":
-        return choose_tile(problem.batch, problem.m, problem.n, request.multiprocessors)
-    return choose_config(problem, request.multiprocessors)

@@ -1,9 +1,11 @@
-"""How rows are spread over threads. The choice never depends on the number of rows."""
+"""How rows are spread over threads. The default never depends on the number of rows."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .._tensors import VECTOR_BYTES
@@ -105,6 +107,19 @@ def choose_backward(problem: Problem, target: Any) -> Config:
     stage = stage_bytes(config, problem)
     stages = min(max(2, _RING_BYTES // stage), 6, room // stage)
     return config._replace(stages=stages)
+
+
+def all_configs(problem: Problem, target: Any, backward: bool) -> Iterator[Config]:
+    """What a full search tries. A backward block holds twice as much in registers, and all must be resident at once."""
+    room = target.max_shared_bytes - _OTHER_SHARED_BYTES
+    for vectors, block in itertools.product((1, 2, 3, 4) if backward else (1, 2, 4, 8), (128, 256, _BLOCK)):
+        config = _spread(problem, target, range(vectors, vectors + 1), block)
+        resident = _BLOCK // max(config.block, _SMALL_BLOCK) if backward and config.cluster == 1 else 1
+        if not (backward and _can_stage(config, problem, target)):
+            yield config._replace(resident=resident)
+        for stages in ((2, 3, 4) if backward else (1,)) if _can_stage(config, problem, target) else ():
+            if resident * stages * stage_bytes(config, problem) <= room:
+                yield config._replace(stages=stages, resident=resident)
 
 
 def backward_workers(config: Config, rows: int, multiprocessors: int) -> int:

@@ -11,9 +11,11 @@ import flydsl.expr as fx
 from flydsl.runtime.device import device_properties
 
 from .._tensors import VECTOR_BYTES
+from ..tuning._choice import choose
 from ._backward import launch_backward, launch_sum
-from ._config import Config, Problem, backward_workers, choose_backward, choose_forward
+from ._config import Config, backward_workers
 from ._forward import launch_forward
+from ._task import NormTask
 
 Tensor = torch.Tensor
 
@@ -34,6 +36,13 @@ def _vector(x: Tensor, alignment: int) -> Tensor:
     return x if usable else x.new_empty(x.shape).copy_(x)
 
 
+def _choose(x: Tensor, weight: Tensor, backward: bool, residual: Tensor | None) -> Config:
+    width, bits = x.shape[-1], 8 * x.element_size()
+    return choose(
+        NormTask(x.numel() // width, width, backward, bits, residual is not None, weight.dtype != x.dtype), x.device
+    )
+
+
 def forward(
     x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, store_rstd: bool, config: Config | None = None
 ) -> tuple[Tensor, Any, Any]:
@@ -41,8 +50,7 @@ def forward(
     y, added = x.new_empty(x.shape), None if residual is None else x.new_empty(x.shape)
     rstd = x.new_empty(x.shape[:-1], dtype=torch.float32) if store_rstd else None
     if x.numel():
-        problem = Problem(x.shape[-1], x.element_size(), 1 if residual is None else 2, weight.dtype != x.dtype)
-        config = config or choose_forward(problem, device_properties(x.device).target)
+        config = config or _choose(x, weight, False, residual)
         matrices = (_matrix(each, config) for each in (x, residual, y, added))
         _run_forward(*matrices, _vector(weight, VECTOR_BYTES), None if rstd is None else rstd.view(-1), eps, config)
     return y, added, rstd
@@ -55,8 +63,7 @@ def backward(
     dx, dweight, width = x.new_empty(x.shape), weight.new_empty(weight.shape), x.shape[-1]
     if not x.numel():
         return dx, dweight.zero_()
-    target, multiprocessors = device_properties(x.device)[:2]
-    config = config or choose_backward(Problem(width, x.element_size(), 2 if dadded is None else 3), target)
+    config, multiprocessors = config or _choose(x, weight, True, dadded), device_properties(x.device).multiprocessors
     partials = rstd.new_empty((backward_workers(config, x.numel() // width, multiprocessors), width))
     matrices = (_matrix(each, config) for each in (x, dy, dadded, dx))
     _run_backward(*matrices, _vector(weight, VECTOR_BYTES), _vector(rstd.reshape(-1), 4), partials, dweight, config)

@@ -144,7 +144,7 @@ def test_the_options_of_decode_attention(device):
     assert_same(out, decode_attention(**arguments))
 
 
-@pytest.mark.parametrize("config", [None, "quick", GemmConfig(kernel="mma", fold=False, tile_m=8)])
+@pytest.mark.parametrize("config", [None, GemmConfig(kernel="mma", fold=False, tile_m=8)])
 def test_a_config_survives_as_text(config):
     assert config_from_text(config_to_text(config, GemmConfig, field_names(GemmConfig)), GemmConfig) == config
 

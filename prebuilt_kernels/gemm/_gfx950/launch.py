@@ -14,7 +14,7 @@ from .._config import GemmConfig
 from .._operands import Activations, Shuffled, in_batches
 from .kernel import launch_gfx950
 from .layout import empty_scales, launch_scale_shuffle
-from .tiling import MAX_PITCH, Tiling, choose_tile
+from .tiling import MAX_PITCH, Tiling
 
 
 def takes(a: Activations, k: int) -> bool:
@@ -22,11 +22,8 @@ def takes(a: Activations, k: int) -> bool:
     return a.format is not None and max(k, a.data.stride(0)) <= MAX_PITCH
 
 
-def make_tiling(config: GemmConfig | None, a: str, b: str, out: torch.Tensor, compute_units: int) -> Tiling:
-    batch, m, n = out.shape
-    wide = has_aligned_rows(out) and n * out.element_size() % VECTOR_BYTES == 0
-    if config is None:
-        return Tiling(*choose_tile(batch, m, n, compute_units), 256, a, b, wide_stores=wide)
+def make_tiling(config: GemmConfig, a: str, b: str, out: torch.Tensor) -> Tiling:
+    wide = has_aligned_rows(out) and out.shape[2] * out.element_size() % VECTOR_BYTES == 0
     tile = config.tile_m, config.tile_n, config.tile_k
     tiling = Tiling(*tile, a, b, config.use_async_copy, wide and config.wide_stores).checked()
     if not tiling.fits_registers:

@@ -17,7 +17,7 @@ MAX_PITCH, _MAX_TILE = 1 << 21, 512
 OUT_OF_RANGE = MAX_PITCH * _MAX_TILE
 
 # (tile_m, tile_n), from the most reuse to the most blocks.
-_TILES = ((128, 256), (64, 256), (64, 128), (32, 128))
+TILES = ((128, 256), (64, 256), (64, 128), (32, 128))
 
 
 class Tiling(NamedTuple):
@@ -77,5 +77,5 @@ class Tiling(NamedTuple):
 
 def choose_tile(batch: int, m: int, n: int, compute_units: int) -> tuple[int, int]:
     """The largest tile that M does not leave half empty and that gives every compute unit a block."""
-    fitting = ((rows, columns) for rows, columns in _TILES if 2 * m > rows)
-    return next((t for t in fitting if batch * -(-m // t[0]) * -(-n // t[1]) >= compute_units), _TILES[-1])
+    fitting = ((rows, columns) for rows, columns in TILES if 2 * m > rows)
+    return next((t for t in fitting if batch * -(-m // t[0]) * -(-n // t[1]) >= compute_units), TILES[-1])

@@ -1,0 +1,81 @@
+"""A decode as tuning sees it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from flydsl.runtime.device import DeviceProperties
+
+from ..tuning._task import Example, copies_for, noise, round_up
+from ._config import TILE, AttentionConfig, choose_config, make_plan
+
+_PAGE = 16
+_MOST_BYTES = 1 << 30  # of an example's cache: a longer one has the same winner
+_WARPS, _BLOCKS, _STAGES = (1, 2, 4, 6, 8, 12, 16), (1, 2, 3, 4), (2, 3, 4, 6)
+_MOST_WARPS = 16  # on a multiprocessor, for their registers
+
+
+class AttentionTask(NamedTuple):
+    batch: int
+    heads: int
+    kv_heads: int
+    length: int  # the most that a request can attend to: the true lengths are on the device
+    dim: int = 128
+    cache: str = "16-bit"  # or "fp8"
+
+    @property
+    def operation(self) -> str:
+        return "attention"
+
+    @property
+    def kind(self) -> str:
+        return f"{self.cache} x {self.dim}"
+
+    @property
+    def row_bytes(self) -> int:
+        return self.dim * (1 if self.cache == "fp8" else 2)
+
+    def bucket(self) -> AttentionTask:
+        return self._replace(batch=round_up(self.batch, 2), length=round_up(max(self.length, 256), 2))
+
+    def default(self, device: DeviceProperties) -> AttentionConfig:
+        return choose_config(self.row_bytes, device.target)
+
+    def candidates(self, device: DeviceProperties) -> list[AttentionConfig]:
+        default, target, others = self.default(device), device.target, []
+        for warps, blocks, stages in itertools.product(_WARPS, _BLOCKS, _STAGES if default.tensor_cores else (2,)):
+            config = AttentionConfig(default.tensor_cores, warps, blocks, stages)
+            ring_bytes = warps * stages * 2 * TILE * self.row_bytes * default.tensor_cores
+            if 4 <= warps * blocks <= _MOST_WARPS and blocks * ring_bytes < target.max_shared_bytes:
+                with contextlib.suppress(ValueError):
+                    make_plan(config, self.dim, self.row_bytes, self.heads // self.kv_heads, "split", target)
+                    others.append(config)
+        others.sort(key=lambda config: _distance(config, default))
+        return list(dict.fromkeys([default, *others]))
+
+    def example(self, device: torch.device) -> Example:
+        from ._api import decode_attention  # which imports this module
+
+        normal, page_bytes = noise(device), 2 * _PAGE * self.kv_heads * self.row_bytes
+        pages = max(1, min(-(-self.length // _PAGE), _MOST_BYTES // page_bytes // self.batch))
+        q, table = normal(self.batch, self.heads, self.dim), normal(self.batch * pages, dtype=torch.float32).argsort()
+        lengths = torch.full((self.batch,), pages * _PAGE, dtype=torch.int32, device=device)
+        options: dict[str, Any] = {"block_table": table.int().view(self.batch, pages), "out": torch.empty_like(q)}
+        cache = normal(2, self.batch * pages, _PAGE, self.kv_heads, self.dim)
+        if self.cache == "fp8":
+            cache, options = cache.to(torch.float8_e4m3fn), options | {"k_scale": 1.0, "v_scale": 1.0}
+        caches = [tuple(each) for each in (cache, *(cache.clone() for _ in range(1, copies_for(cache.nbytes, device))))]
+        return Example(
+            lambda config, i: [decode_attention(q, caches[i][0], caches[i][1], lengths, **options, config=config)],
+            len(caches),
+        )
+
+
+def _distance(a: AttentionConfig, b: AttentionConfig) -> float:
+    ratios = a.warps * a.blocks / (b.warps * b.blocks), a.warps / b.warps, a.stages / b.stages
+    return sum(abs(math.log(ratio)) for ratio in ratios)

@@ -1,0 +1,119 @@
+"""A product as tuning sees it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from flydsl.runtime.device import DeviceProperties
+
+from ..mx import MXTensor, quantize_mx
+from ..tuning._task import Example, copies_for, noise, round_up
+from ._config import GemmConfig, Problem, make_plan, tiles
+from ._gfx950.tiling import TILES, Tiling, choose_tile
+from ._heuristic import choose_config, estimate
+from ._weights import default_kernel, preshuffle
+
+_TOKENS = (8, 16, 32, 64, 96, 128, 192, 256)
+# (tile_n, warpgroups, blocks_per_sm), for tiles of few tokens and of many
+_NARROW = ((64, 1, 2), (64, 1, 3), (128, 2, 1), (128, 2, 2), (192, 3, 1))
+_WIDE = ((64, 1, 2), (128, 2, 1), (192, 3, 1), (256, 2, 1))
+_SPLITS = (2, 3, 4, 6, 8)
+_FLOATS = {"bf16": torch.bfloat16, "f16": torch.float16}
+
+
+class GemmTask(NamedTuple):
+    batch: int
+    m: int
+    n: int
+    k: int
+    a: str  # an MX format, "bf16" or "f16"
+    b: str
+    exact: bool = False
+    out: str = "16-bit"  # or "f32"; or "narrow", if it cannot be stored 16 bytes at a time
+
+    @property
+    def operation(self) -> str:
+        return "gemm"
+
+    @property
+    def problem(self) -> Problem:
+        may_fold = not self.exact and self.b == "fp4" and self.a in ("fp4", "fp6")
+        staged_bytes = {"16-bit": 2, "f32": 4, "narrow": 0}[self.out]
+        return Problem(*self[:4], self.b, 1 + (self.a == "f16"), may_fold, staged_bytes)
+
+    @property
+    def kind(self) -> str:
+        """What the activations become for the tensor cores, by the weights."""
+        return f"{'e4m3' if self.problem.may_fold else 'f16' if self.a == 'f16' else 'bf16'} x {self.b}"
+
+    def bucket(self) -> GemmTask:
+        return self._replace(m=round_up(-(-self.m // 8), 2 if self.m <= 256 else 3) * 8)
+
+    def default(self, device: DeviceProperties) -> GemmConfig:
+        kernel = default_kernel(device.target.arch)
+        if kernel == "hopper":
+            return choose_config(self.problem, device.multiprocessors)
+        tile_m, tile_n = choose_tile(self.batch, self.m, self.n, device.multiprocessors)
+        return GemmConfig(kernel=kernel, tile_m=tile_m, tile_n=tile_n)
+
+    def candidates(self, device: DeviceProperties) -> list[GemmConfig]:
+        default, others = self.default(device), []
+        if default.kernel == "hopper":
+            others = list(_hopper_configs(self.problem, device.multiprocessors))
+            others.sort(key=lambda config: estimate(config, self.problem, device.multiprocessors))
+        elif default.kernel == "gfx950" and self.a not in _FLOATS and not self.exact:
+            others = list(_gfx950_configs(self.a, self.b))
+        return list(dict.fromkeys([default, *others]))
+
+    def example(self, device: torch.device) -> Example:
+        from ._api import launch_gemm  # which imports this module
+
+        normal, (batch, m, n, k) = noise(device), self[:4]
+        a: Any = normal(batch, m, k, dtype=_FLOATS.get(self.a, torch.bfloat16))
+        a = a if self.a in _FLOATS else quantize_mx(a, self.a)
+        few = quantize_mx(normal(batch, min(n, 256), k), self.b)
+        data, scales = (x.repeat(1, -(-n // 256), 1)[:, :n] for x in (few.data, few.scales))
+        b = MXTensor(data, scales, self.b)
+        weights = [preshuffle(b) for _ in range(copies_for(b.data.numel(), device))]
+        dtype, pitch = torch.float32 if self.out == "f32" else torch.bfloat16, n | 1 if self.out == "narrow" else n
+        out = torch.empty(batch, m, pitch, dtype=dtype, device=device)[..., :n]
+
+        def run(config: GemmConfig, i: int) -> list[torch.Tensor]:
+            return [launch_gemm(a, weights[i], out=out, out_dtype=dtype, exact=self.exact, config=config)]
+
+        return Example(run, len(weights))
+
+
+def _hopper_configs(problem: Problem, multiprocessors: int) -> Iterator[GemmConfig]:
+    """Tiles that M does not leave mostly empty, and splits of K that fill the device about once."""
+    covering = next((tokens for tokens in _TOKENS if tokens >= problem.m), _TOKENS[-1])
+    for tile_m in (tokens for tokens in _TOKENS if min(covering, 384) // 3 < tokens <= covering):
+        stage_ks = (128, 256) if tile_m <= 64 else (64, 128)
+        folds = (False, True)[: 1 + (problem.may_fold and tile_m >= 32)]
+        for (tile_n, warpgroups, resident), stage_k, fold in itertools.product(
+            _NARROW if tile_m <= 64 else _WIDE, stage_ks, folds
+        ):
+            fill = tiles(problem, tile_m, tile_n) / (multiprocessors * resident)
+            splits = [split_k for split_k in _SPLITS if 0.55 <= fill * split_k <= (2 if split_k == 2 else 1)]
+            for split_k in (1, *(splits or [_SPLITS[-1]] * (fill < 0.1))):
+                config = GemmConfig(
+                    tile_m=tile_m, tile_n=tile_n, warpgroups=warpgroups, split_k=split_k,
+                    stage_k=max(64, stage_k // problem.planes), blocks_per_sm=resident, fold=fold,
+                )  # fmt: skip
+                with contextlib.suppress(ValueError):  # it does not fit
+                    make_plan(config, problem)
+                    yield config
+
+
+def _gfx950_configs(a: str, b: str) -> Iterator[GemmConfig]:
+    for asynchronous, tile_k, (tile_m, tile_n) in itertools.product((True, False), (256, 128), TILES):
+        with contextlib.suppress(ValueError):
+            if Tiling(tile_m, tile_n, tile_k, a, b, asynchronous).checked().fits_registers:
+                yield GemmConfig(
+                    kernel="gfx950", tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, use_async_copy=asynchronous
+                )

@@ -1,0 +1,69 @@
+"""A pass of RMSNorm as tuning sees it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from flydsl.runtime.device import DeviceProperties
+
+from ..tuning._task import Example, copies_for, noise, round_up
+from ._config import Config, Problem, all_configs, choose_backward, choose_forward
+
+_MOST_BYTES = 256 << 20  # of an example's matrix: more rows have the same winner
+
+
+class NormTask(NamedTuple):
+    rows: int
+    width: int
+    backward: bool
+    bits: int = 16  # of an element
+    residual: bool = False
+    wide_weight: bool = False
+
+    @property
+    def operation(self) -> str:
+        return "rmsnorm"
+
+    @property
+    def kind(self) -> str:
+        """A config spells out a row's width, so lists of them are for one width."""
+        return f"{self.bits}-bit x {self.width}, {'backward' if self.backward else 'forward'}"
+
+    @property
+    def problem(self) -> Problem:
+        return Problem(self.width, self.bits // 8, 1 + self.backward + self.residual, self.wide_weight)
+
+    def bucket(self) -> NormTask:
+        return self._replace(rows=round_up(min(self.rows, max(1, 8 * _MOST_BYTES // self.bits // self.width)), 1))
+
+    def default(self, device: DeviceProperties) -> Config:
+        return (choose_backward if self.backward else choose_forward)(self.problem, device.target)
+
+    def candidates(self, device: DeviceProperties) -> list[Config]:
+        default, others = self.default(device), all_configs(self.problem, device.target, self.backward)
+        return list(dict.fromkeys([default, *sorted(others, key=lambda config: _distance(config, default))]))
+
+    def example(self, device: torch.device) -> Example:
+        from ._launch import backward, forward  # which imports this module
+
+        normal, dtype = noise(device), torch.bfloat16 if self.bits == 16 else torch.float32
+        first = normal(self.problem.inputs, self.rows, self.width, dtype=dtype)
+        sets = [[*each, None] for each in (first, *(first.clone() for _ in range(1, copies_for(first.nbytes, device))))]
+        weight = normal(self.width, dtype=torch.float32 if self.wide_weight else dtype)
+        rstd = torch.ones(self.rows, dtype=torch.float32, device=device)
+
+        def run(config: Config, i: int) -> list[torch.Tensor]:
+            inputs: list[Any] = sets[i]
+            if self.backward:
+                return list(backward(inputs[0], weight, inputs[1], inputs[2], rstd, config))
+            return [x for x in forward(inputs[0], inputs[1], weight, 1e-5, True, config) if x is not None]
+
+        return Example(run, len(sets))
+
+
+def _distance(a: Config, b: Config) -> float:
+    ratios = a.vectors / b.vectors, a.block / b.block, (a.stages + 1) / (b.stages + 1)
+    return sum(abs(math.log(ratio)) for ratio in ratios)

@@ -1,0 +1,156 @@
+"""Tune the prebuilt kernels for some shapes, and save the winners. Run it again to go on after an interruption."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from flydsl.autotune import SavedResults
+from flydsl.runtime.device import device_properties, gpu_count
+
+from .attention._task import AttentionTask
+from .gemm._task import GemmTask
+from .mx._formats import BLOCK
+from .norm._checks import MAX_WIDTH
+from .norm._task import NormTask
+from .tuning._choice import MODES, tune
+from .tuning._lists import FOLDER, provenance
+from .tuning._task import Task, fields
+
+__all__: list[str] = []
+
+_SHAPES = {"gemm": "M,N,K", "attention": "B,Hq,Hkv,L", "rmsnorm": "M,N"}
+_TASKS: dict[str, Any] = {"gemm": GemmTask, "attention": AttentionTask, "rmsnorm": NormTask}
+
+
+def _shape_parser(operation: str) -> Callable[[str], list[int]]:
+    names = _SHAPES[operation].split(",")
+
+    def parse(text: str) -> list[int]:
+        words = re.split(r"\s*[,xX]\s*", text.strip())
+        if len(words) != len(names):
+            raise argparse.ArgumentTypeError(
+                f"{text!r} has {len(words)} sizes, and {','.join(names)} takes {len(names)}"
+            )
+        for name, word in zip(names, words, strict=True):
+            if not re.fullmatch(r"[0-9]{1,10}", word) or not 0 < int(word) <= MAX_WIDTH:
+                raise argparse.ArgumentTypeError(
+                    f"{name} must be a whole number from 1 to 2^30, got {word!r} in {text!r}"
+                )
+        sizes = [int(word) for word in words]
+        if operation == "gemm" and sizes[2] % BLOCK:
+            raise argparse.ArgumentTypeError(f"K must be a multiple of {BLOCK}, got {sizes[2]} in {text!r}")
+        if operation == "attention" and sizes[1] % sizes[2]:
+            raise argparse.ArgumentTypeError(f"Hq must be a multiple of Hkv, got {sizes[1]} and {sizes[2]} in {text!r}")
+        return sizes
+
+    return parse
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m prebuilt_kernels.tune", description=__doc__)
+    commands = parser.add_subparsers(dest="operation", required=True)
+    gemm, attention, rmsnorm = each = [
+        commands.add_parser(name, help=f"shapes are {_SHAPES[name]}") for name in _SHAPES
+    ]
+    for (name, shape), command in zip(_SHAPES.items(), each, strict=True):
+        command.add_argument(
+            "--shape", type=_shape_parser(name), action="append", required=True, metavar=shape, help="may be repeated"
+        )
+        command.add_argument("--mode", choices=MODES, default="quick", help="default: quick")
+        command.add_argument("--device", help="such as cpu or cuda:1; by default the GPU, if there is one")
+    gemm.add_argument("--a-dtype", choices=("fp4", "fp6", "fp8", "bf16", "f16"), default="fp4", help="default: fp4")
+    gemm.add_argument("--b-dtype", choices=("fp4", "fp8"), default="fp4", help="default: fp4")
+    gemm.add_argument("--out-dtype", choices=("bf16", "f16", "f32"), default="bf16", help="default: bf16")
+    attention.add_argument("--head-dim", type=int, choices=(64, 128, 256), default=128, help="default: 128")
+    attention.add_argument("--cache-dtype", choices=("bf16", "f16", "fp8"), default="bf16", help="default: bf16")
+    rmsnorm.add_argument("--dtype", choices=("bf16", "f16", "f32"), default="bf16", help="default: bf16")
+    rmsnorm.add_argument("--residual", action="store_true", help="tune fused_add_rmsnorm")
+    lists = commands.add_parser("lists", help="generate the short lists from the saved results of full searches")
+    lists.add_argument("--output", type=Path, default=FOLDER, help="a folder; by default the package's own")
+    return parser
+
+
+def _tasks(options: argparse.Namespace) -> Iterator[tuple[str, Task]]:
+    for sizes in options.shape:
+        name = f"{options.operation} {'x'.join(map(str, sizes))}"
+        if options.operation == "gemm":
+            (m, n, k), wide = sizes, options.out_dtype == "f32"
+            out = "narrow" if n % (4 if wide else 8) else "f32" if wide else "16-bit"
+            yield name, GemmTask(1, m, n, k, options.a_dtype, options.b_dtype, out=out)
+        elif options.operation == "attention":
+            (batch, heads, kv_heads, length), cache = sizes, "fp8" if options.cache_dtype == "fp8" else "16-bit"
+            yield name, AttentionTask(batch, heads, kv_heads, length, options.head_dim, cache)
+        else:
+            (rows, width), bits = sizes, 32 if options.dtype == "f32" else 16
+            yield f"{name} forward", NormTask(rows, width, False, bits, options.residual)
+            yield f"{name} backward", NormTask(rows, width, True, bits, options.residual)
+
+
+def _device(name: str | None, parser: argparse.ArgumentParser) -> torch.device:
+    gpus = gpu_count() if torch.cuda.is_available() else 0
+    name = name or ("cuda" if gpus else "cpu")
+    if name not in ["cpu", *["cuda"] * bool(gpus), *(f"cuda:{i}" for i in range(gpus))]:
+        parser.error(f"there is no device {name!r}: this machine has the cpu and {gpus} GPUs")
+    return torch.empty(0, device=name).device
+
+
+def _report(name: str, task: Task, device: torch.device, mode: str) -> str:
+    record = tune(task, device, mode)
+    if (default := record.candidates[0]) not in record.times:
+        return f"{name}: nothing was timed, since launching is off"
+    before, after = (1000 * record.times[config] for config in (default, record.winner))
+    changes = [f"{key}={value}" for key, value in fields(record.winner).items() if value != fields(default)[key]]
+    source = f"; the short list is {provenance(task, device_properties(device))}" if mode == "quick" else ""
+    return (
+        f"{name}: {after:.1f} us, {before / after:.2f}x the default's speed; {', '.join(changes) or 'no change'} "
+        f"({len(record.trials)} of {len(record.candidates)} configs tried{source})"
+    )
+
+
+def _write_lists(folder: Path, parser: argparse.ArgumentParser) -> None:
+    from .tuning._cover import make_lists  # SciPy takes a while to load
+
+    documents = make_lists(
+        (_TASKS[name](**entry["identity"]["key"]), entry)
+        for name in ("gemm", "attention")
+        for entry in SavedResults(f"prebuilt_{name}", "cpu").entries()
+    )
+    if not documents:
+        parser.error("no full search on a GPU is saved: first tune some shapes with --mode full")
+    folder.mkdir(parents=True, exist_ok=True)
+    for arch, document in documents.items():
+        text = re.sub(r"\{[^{}\[]*\}", lambda flat: json.dumps(json.loads(flat[0])), json.dumps(document, indent=1))
+        (folder / f"{arch}.json").write_text(text + "\n")
+        for operation, kinds in document["lists"].items():
+            for kind, found in kinds.items():
+                print(f"{arch} {operation}, {kind}: {len(found['configs'])} configs for {found['problems']} problems")
+
+
+def _main(argv: Sequence[str] | None = None) -> None:
+    parser = _parser()
+    options = parser.parse_args(argv)
+    if options.operation == "lists":
+        return _write_lists(options.output, parser)
+    device = _device(options.device, parser)
+    for name, task in _tasks(options):
+        try:
+            print(_report(name, task, device, options.mode), flush=True)
+        except KeyboardInterrupt:
+            print("interrupted: what was timed is saved, and the same command goes on from there", file=sys.stderr)
+            sys.exit(130)
+        except RuntimeError as error:
+            if not (isinstance(error, torch.OutOfMemoryError) or "allocate" in str(error) or "overflow" in str(error)):
+                raise
+            sys.exit(f"{name}: its operands do not fit in the memory of {device}")
+
+
+if __name__ == "__main__":
+    _main()

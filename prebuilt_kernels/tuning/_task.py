@@ -1,0 +1,67 @@
+"""What tuning needs to know of an operation."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from flydsl.runtime.device import DeviceProperties
+
+_ROTATED_BYTES, _MOST_COPIES = 160 << 20, 24  # several times an L2, so that no call finds its inputs there
+
+
+class Example(NamedTuple):
+    """Made-up operands. ``run(config, i)`` works on the ``i``-th of their ``copies``, and returns the outputs."""
+
+    run: Callable[[Any, int], Sequence[torch.Tensor]]
+    copies: int
+
+
+class Task(Protocol):
+    """A named tuple of all that a call's best config depends on. Its fields are saved, and so are for ever."""
+
+    @property
+    def operation(self) -> str: ...
+
+    @property
+    def kind(self) -> str:
+        """The data types, as far as they change the kernel. Each kind has its own short list."""
+
+    def bucket(self) -> Task:
+        """The task that stands for this one and its neighbours."""
+
+    def default(self, device: DeviceProperties) -> Any:
+        """The heuristic's config."""
+
+    def candidates(self, device: DeviceProperties) -> list[Any]:
+        """The configs of a full search: the default, and then the others from the most promising on."""
+
+    def example(self, device: torch.device) -> Example: ...
+
+    def __hash__(self) -> int: ...
+
+    def _asdict(self) -> dict[str, Any]: ...
+
+
+def round_up(size: int, digits: int) -> int:
+    """To so many significant binary digits."""
+    step = 1 << max(0, size.bit_length() - digits)
+    return -(-size // step) * step
+
+
+def copies_for(nbytes: int, device: torch.device) -> int:
+    return 1 if device.type == "cpu" else min(_MOST_COPIES, -(-_ROTATED_BYTES // nbytes))
+
+
+def noise(device: torch.device) -> Callable[..., torch.Tensor]:
+    """A source of normal tensors that leaves the program's own random numbers alone."""
+    generator = torch.Generator(device).manual_seed(0)
+    return lambda *shape, dtype=torch.bfloat16: torch.randn(shape, dtype=dtype, device=device, generator=generator)
+
+
+def fields(config: Any) -> dict[str, Any]:
+    """A config as it is saved."""
+    return dataclasses.asdict(config) if hasattr(config, "__dataclass_fields__") else config._asdict()

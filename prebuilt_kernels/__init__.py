@@ -1,5 +1,6 @@
 """Ready-made kernels on torch tensors, written in the DSL."""
 
+from ._linear import MXLinear
 from .attention import AttentionConfig, decode_attention, merge_attention_states
 from .gemm import GemmConfig, PreshuffledWeight, launch_gemm, preshuffle, warm_up_gemm
 from .mx import MXTensor, quantize_mx
@@ -17,6 +18,7 @@ from .tuning import autotuning
 __all__ = [
     "AttentionConfig",
     "GemmConfig",
+    "MXLinear",
     "MXTensor",
     "PreshuffledWeight",
     "RMSNorm",

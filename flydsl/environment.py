@@ -1,7 +1,8 @@
-"""The environment variables, and the one setting that stands in for them. ``docs/jit.md`` lists them."""
+"""The environment variables, and the settings that stand in for them. ``docs/jit.md`` lists them."""
 
 import logging
 import os
+from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +25,10 @@ READ_AT_EACH_CALL = (
 # Inside `flyc.compile_only(arch)`: the architecture, or "" if it names none.
 compile_only_block: ContextVar[str | None] = ContextVar("compile_only", default=None)
 
+# Inside `flyc.memory_report()`: what takes a site, an address space, an access, and their three counts.
+Tally = Callable[[str, str, str, int, int, int], None]
+report_block: ContextVar[Tally | None] = ContextVar("memory_report", default=None)
+
 _console = logging.StreamHandler()
 
 
@@ -33,12 +38,13 @@ class Options(NamedTuple):
     opt_level: int
     debug_info: bool
     dump_folder: Path | None
-    check: bool
+    watch: str | None  # what the CPU back end does beside running a kernel: "check" or "count"
 
 
 def options() -> Options:
     level = _choice("FLYDSL_COMPILE_OPT_LEVEL", "0", "1", "2", "3") or "2"
-    return Options(int(level), flag("FLYDSL_DEBUG_ENABLE_DEBUG_INFO"), dump_folder(), flag("FLYDSL_CHECK"))
+    watch = "count" if report_block.get() else "check" if flag("FLYDSL_CHECK") else None
+    return Options(int(level), flag("FLYDSL_DEBUG_ENABLE_DEBUG_INFO"), dump_folder(), watch)
 
 
 def flag(name: str, default: bool = False) -> bool:

@@ -151,6 +151,8 @@ def still_current(source: Source, code: Specialization, call: Call, owner: Any) 
         f"{source(environment.compile_only_block.get)}() is None",
         f"{source(owner)}.compile_hints == {source(code.hints)}",
     ]
+    if call.device == CPU:
+        checks.append(f"bool({source(environment.report_block.get)}()) is {bool(environment.report_block.get())}")
     if all(each.device is None for each in call.arguments):
         checks.append(f"{source(choose_device)}(None) == {call.device}")
     return checks + code.guards.write(source)

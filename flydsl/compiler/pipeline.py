@@ -47,7 +47,7 @@ def load_module(trace: Trace, device: int, options: Options, name: str) -> Progr
     run_only, elsewhere = environment.flag("FLYDSL_RUNTIME_RUN_ONLY"), device == CPU and target.backend != "cpu"
     if run_only and options.dump_folder:
         raise ValueError("FLYDSL_DUMP_IR needs to compile, which FLYDSL_RUNTIME_RUN_ONLY forbids")
-    settings = options.opt_level, options.debug_info, options.check and target.backend == "cpu"
+    settings = options.opt_level, options.debug_info, options.watch if target.backend == "cpu" else None
     key = disk_cache.key_of(text, target, *settings, version(), *backend.fingerprint(text))
     loaded = key, device, *trace.on_load
     if loaded in _programs and not (options.dump_folder or environment.compile_only()):

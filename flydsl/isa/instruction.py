@@ -32,6 +32,7 @@ class Instruction:
     since: ClassVar[int] = 80  # the first compute capability that has it
     only: ClassVar[str | None] = None  # the one architecture that has it, if so
     orders_lanes: ClassVar[bool] = True  # if it is warp-wide, whether NVIDIA's lanes then see each other's accesses
+    by_lanes: ClassVar[bool] = True  # whether its accesses to memory are the lanes' own, for the memory report
     ptx: ClassVar[Callable[..., Results]]
     amdgpu: ClassVar[Callable[..., Results]]
     model: ClassVar[Callable[..., Results]]

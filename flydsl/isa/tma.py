@@ -60,7 +60,7 @@ def _move_box(m: Machine, tensor: Record, address: Val, origin: tuple[Val, ...],
 class TmaLoad(Instruction):
     """Operands: destination, tensor map, mbarrier, a mask of the blocks that receive it, and the box's origin."""
 
-    name, since = "tma_load", 90
+    name, since, by_lanes = "tma_load", 90, False
     rank: int
     multicast: bool
     evict_first: bool

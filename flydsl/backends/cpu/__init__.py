@@ -16,8 +16,11 @@ from ..host import compile_host, split
 from .check.machine import CheckedThread
 from .launch import CpuProgram
 from .machine import CpuThread, emit_kernel
+from .traffic import CountingThread
 
 __all__ = ["compile", "fingerprint", "load"]
+
+_MACHINES = {None: CpuThread, "check": CheckedThread, "count": CountingThread}
 
 
 def fingerprint(text: str) -> Sequence[object]:
@@ -27,8 +30,7 @@ def fingerprint(text: str) -> Sequence[object]:
 def compile(module: Any, target: GPUTarget, options: Options, dump: Dump | None) -> Binary:
     host, kernels = split(module)
     image, code = compile_host(host, kernels, target, dump), Module()
-    machine = CheckedThread if options.check else CpuThread
-    symbols = tuple(emit_kernel(code, kernel, target.warp_size, machine) for kernel in kernels)
+    symbols = tuple(emit_kernel(code, kernel, target.warp_size, _MACHINES[options.watch]) for kernel in kernels)
     if dump:
         dump("cpu.ll", str(code))
         _dump_imitated(kernels, target, options, dump)
@@ -48,5 +50,5 @@ def _dump_imitated(kernels: Sequence[Op], target: GPUTarget, options: Options, d
 
 
 def load(binary: Binary, target: GPUTarget, device: int, on_load: OnLoad = ()) -> Program:
-    checked = any(symbol.startswith(CheckedThread.prefix) for symbol in binary.kernels)
-    return CpuProgram(binary, on_load, target.warp_size, checked)
+    prefixes = {symbol.partition(".")[0] for symbol in binary.kernels}
+    return CpuProgram(binary, on_load, target, CheckedThread.prefix in prefixes, CountingThread.prefix in prefixes)

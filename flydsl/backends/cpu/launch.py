@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import ctypes
 import math
 import os
@@ -11,21 +12,23 @@ from collections.abc import Callable, Sequence
 from ctypes import POINTER, c_int32, c_int64, c_void_p
 from typing import Any
 
+from ... import environment
 from ...errors import KernelError, LaunchError
-from ...ir.target import IMITATED_MULTIPROCESSORS, MAX_CLUSTER_BLOCKS, SHARED_ALIGNMENT
+from ...ir.target import IMITATED_MULTIPROCESSORS, MAX_CLUSTER_BLOCKS, SHARED_ALIGNMENT, GPUTarget
 from ...isa.tma import TensorMap
 from .. import host, toolchain
 from ..backend import Binary, OnLoad, Span
 from . import scheduler
 from .check.launch import Checker
 from .state import THREAD_QUEUE_BYTES, TRANSFER_QUEUE_BYTES, Block, Group, Launch, Memory, Thread, text_at
+from .traffic import recording
 
-_call = threading.local()  # the spans and the settings of the call in progress, and the exception that ended it
+_call = threading.local()  # the program and the spans of the call in progress, and the exception that ended it
 
 
 class CpuProgram(host.HostProgram):
-    def __init__(self, binary: Binary, on_load: OnLoad, warp_size: int, checked: bool) -> None:
-        self._warp_size, self._checked = warp_size, checked
+    def __init__(self, binary: Binary, on_load: OnLoad, target: GPUTarget, checked: bool, counted: bool) -> None:
+        self.target, self.checked, self.counted = target, checked, counted
         self._code = (
             toolchain.load_object(binary.device, binary.kernels, scheduler.library()[1]) if binary.kernels else {}
         )
@@ -38,8 +41,7 @@ class CpuProgram(host.HostProgram):
             initialize(self._symbols)
 
     def __call__(self, arguments: bytes, spans: Sequence[Span] | None = None) -> None:
-        _call.spans, _call.error, _call.warp_size, _call.checked = spans, None, self._warp_size, self._checked
-        _call.checker = None
+        _call.program, _call.spans, _call.error, _call.checker = self, spans, None, None
         try:
             super().__call__(arguments)
         except LaunchError as refusal:
@@ -90,7 +92,7 @@ def _occupancy(blocks: Any, kernel: int, threads: int, shared_bytes: int) -> Non
 
 @_entry_point(POINTER(host.LaunchConfig), c_void_p, c_void_p, c_void_p)
 def _launch(pointer: Any, kernel: int, parameters: int, _: Any) -> None:
-    config = pointer.contents
+    config, program = pointer.contents, _call.program
     attributes = (host.LaunchAttribute * config.attribute_count).from_address(config.attributes)
     cluster = next((each.value[:3] for each in attributes if each.id == host.CLUSTER_DIMENSION), [1, 1, 1])
     cooperative = any(each.id == host.COOPERATIVE for each in attributes)
@@ -100,15 +102,23 @@ def _launch(pointer: Any, kernel: int, parameters: int, _: Any) -> None:
     launch = Launch(tuple(config.grid), tuple(config.block), tuple(cluster), kernel=kernel, parameters=parameters)
     launch.block_threads, launch.cluster_blocks = math.prod(config.block), math.prod(cluster)
     launch.groups = math.prod(config.grid) // launch.cluster_blocks
-    launch.shared_bytes, launch.cooperative, launch.warp_size = config.shared_bytes, cooperative, _call.warp_size
+    launch.shared_bytes, launch.cooperative = config.shared_bytes, cooperative
+    launch.warp_size = program.target.warp_size
     launch.shared_stride = -(-config.shared_bytes // SHARED_ALIGNMENT) * SHARED_ALIGNMENT
     launch.spans, launch.span_count = ctypes.addressof(spans), -1 if _call.spans is None else len(bounds) // 2
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     launch.busy_workers = min(cores, launch.groups)
-    if _call.checked:
+    if program.checked:
         dependent = any(each.id == host.STREAM_SERIALIZATION for each in attributes)
         _call.checker = Checker(launch, dependent, _call.checker)
     workers = [_Worker(launch, _call.checker) for _ in range(launch.busy_workers)]
+    with contextlib.ExitStack() as stack:
+        for worker in workers if program.counted else ():
+            stack.enter_context(recording(worker.group, program.target, environment.report_block.get()))
+        _run(launch, workers)
+
+
+def _run(launch: Launch, workers: Sequence[_Worker]) -> None:
     try:
         for worker in workers:
             worker.start()

@@ -27,6 +27,14 @@ class ThreadState:
     group = property(lambda self: Record(Group, self.thread.group))
     launch = property(lambda self: Record(Launch, self.thread.launch))
 
+    def offset_of(self, place: Val) -> Val:
+        """From the start of the group's shared memory."""
+        return place.to("i64") - self.group.shared.to("i64")
+
+    def is_shared(self, place: Val) -> Val:
+        offset = self.offset_of(place)
+        return (offset >= 0) & (offset < self.launch.cluster_blocks * self.launch.shared_stride)
+
     def span(self, index: Val) -> tuple[Val, Val]:
         """Where one of the call's arguments starts and ends."""
         bounds = self.launch.spans + 16 * index

@@ -91,7 +91,7 @@ class Group(Structure):
         ("grid", Rendezvous),  # unlike the others, it also waits for threads that have exited
         ("transfers", Backlog),
         ("blocks", Block * MAX_CLUSTER_BLOCKS),
-        *pointers("shadow"),  # the checker's state
+        *pointers("shadow", "log"),  # the checker's state, and the memory report's
     )
 
 

@@ -225,14 +225,6 @@ class Observer(ThreadState):
     def pool(self, slot: Operand, whole_group: bool = False) -> Val:
         return self.shadow.pools + sizeof(Pool) * (slot + (0 if whole_group else self.block.rank * MEETINGS))
 
-    def offset_of(self, place: Val) -> Val:
-        """From the start of the group's shared memory."""
-        return place.to("i64") - self.group.shared.to("i64")
-
-    def is_shared(self, place: Val) -> Val:
-        offset = self.offset_of(place)
-        return (offset >= 0) & (offset < self.launch.cluster_blocks * self.launch.shared_stride)
-
     def new(self, ctype: Any, heap: Record) -> Any:
         return Record(ctype, allocate(self.code, self.address, heap.address, sizeof(ctype)))
 

@@ -97,7 +97,8 @@ class Plan(NamedTuple):
     @property
     def fits_registers(self) -> bool:
         warps_on_a_scheduler = -(-self.resident * self.threads // WARPGROUP)
-        return self.sum_registers + 32 <= (self.consumer_registers or min(255, 512 // warps_on_a_scheduler))
+        at_launch = min(255, 512 // warps_on_a_scheduler)  # to ptxas, one instruction cannot use more
+        return self.sum_registers + 32 <= (self.consumer_registers or at_launch) and self.tokens // 2 + 32 <= at_launch
 
     @property
     def threads(self) -> int:

@@ -1,39 +1,37 @@
-"""The examples and the prebuilt kernels run clean under FLYDSL_CHECK, and the Hopper GEMM does not with a wait less."""
+"""The examples and the prebuilt kernels run clean under FLYDSL_CHECK, and no kernel does with a barrier or wait less.
 
-import inspect
+A barrier may be idle for one shape or config, so it is enough that one of its package's cases needs it.
+"""
+
+import ast
+import functools
+import linecache
+import re
 import runpy
-from pathlib import Path
 
 import pytest
 import torch
 
-import flydsl.compiler as flyc
-from flydsl import KernelError
-from flydsl.expr import nvvm
-from prebuilt_kernels import GemmConfig, preshuffle, rmsnorm_bwd, rmsnorm_fwd
-from prebuilt_kernels.attention import AttentionConfig
-from prebuilt_kernels.gemm import _launch
-from prebuilt_kernels.gemm._epilogue import Epilogue
-from tests.prebuilt_kernels import attention_support
-from tests.prebuilt_kernels.gemm_support import check, operands
+from prebuilt_kernels import (
+    AttentionConfig,
+    GemmConfig,
+    build_rmsnorm_bwd_module,
+    merge_attention_states,
+    preshuffle,
+    quantize_mx,
+    rmsnorm_bwd,
+    rmsnorm_fwd,
+)
+from tests.prebuilt_kernels import attention_support, gemm_support, mutation_support
+from tests.prebuilt_kernels.mutation_support import ROOT
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
-HOPPER = {
-    "fold": ("fp4", {"tile_m": 96}),
-    "direct": ("fp4", {"tile_m": 96, "wide_stores": False}),
-    "split": ("bf16", {"tile_m": 16, "split_k": 2}),
-}
+EXAMPLES = ROOT.parent / "examples"
+SYNCHRONISING = re.compile(r"(?<!sched_)barrier$|wait|_sync$|fence_proxy|acquire|Pipeline$")
 
 
 @pytest.fixture(autouse=True)
 def checking(monkeypatch):
     monkeypatch.setenv("FLYDSL_CHECK", "1")
-
-
-def multiply(kind, settings, m=200, n=392, k=1312):
-    a, b = operands(m, n, k, kind, device="cpu")
-    b = b if settings.get("kernel") in ("mma", "fma") else preshuffle(b)
-    check(a, b, out_dtype=torch.bfloat16, config=GemmConfig(**settings))
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
@@ -42,70 +40,110 @@ def test_examples(name, monkeypatch):
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
 
 
-@pytest.mark.parametrize("path", HOPPER)
-def test_the_hopper_gemm(path):
-    multiply(*HOPPER[path])
+def multiply(kind, m, n, k, **settings):
+    a, b = gemm_support.operands(m, n, k, kind, device="cpu")
+    b = b if settings.get("kernel") in ("mma", "mfma", "fma") else preshuffle(b)
+    gemm_support.check(a, b, out_dtype=torch.bfloat16, config=GemmConfig(**settings))
 
 
-@pytest.mark.parametrize(
-    ("arch", "settings"),
-    [
-        ("sm_90a", {"kernel": "mma"}),
-        ("sm_90a", {"kernel": "fma"}),
-        ("gfx950", {"kernel": "gfx950", "tile_m": 32, "use_async_copy": True}),
-        ("gfx950", {"kernel": "gfx950", "tile_m": 32, "use_async_copy": False}),
-    ],
-)
-def test_the_other_gemms(arch, settings, monkeypatch):
-    monkeypatch.setenv("ARCH", arch)
-    multiply("fp4", settings, 35, 136, 800)
-
-
-@pytest.mark.parametrize(("rows", "width"), [(203, 1024), (43, 4096), (11, 32768)])
-def test_rmsnorm(rows, width):
+def normalise(rows, width, atomically=False):
     x, weight = torch.ones(rows, width, dtype=torch.bfloat16), torch.ones(width, dtype=torch.bfloat16)
     y, rstd = rmsnorm_fwd(x, weight, store_rstd=True)
-    _, dweight = rmsnorm_bwd(x, weight, x, rstd)
-    assert (y == 1).all() and (dweight == rows).all()
+    if atomically:
+        _atomic_backward(width)(x, weight, x, rstd, torch.empty_like(x), dweight := torch.zeros(width), rows)
+    else:
+        _, dweight = rmsnorm_bwd(x, weight, x, rstd)
+    assert (y == 1).all() and ((dweight - rows).abs() < 0.01).all()
 
 
-@pytest.mark.parametrize(
-    ("config", "schedule"), [(None, "cooperative"), (AttentionConfig(tensor_cores=False, warps=4, blocks=4), "split")]
-)
-def test_attention(config, schedule):
-    case = attention_support.make_case("cpu", [3, 900, 0, 40], 8, 2, page=16)
-    attention_support.check(case, config=config, schedule=schedule)
+@functools.cache
+def _atomic_backward(width):
+    return build_rmsnorm_bwd_module(width, "bf16")
 
 
-@pytest.mark.parametrize(
-    ("path", "owner", "name", "caller"),
-    [
-        ("fold", nvvm, "fence_proxy_async", "_store_staged"),
-        ("fold", nvvm, "cp_async_wait", "finish"),
-        ("fold", nvvm, "tma_store_wait", "_meet_with_buffers_free"),
-        ("fold", nvvm, "wgmma_wait", "multiply_e4m3"),
-        ("fold", nvvm.Pipeline, "wait", "multiply_e4m3"),
-        ("fold", nvvm.Mbarrier, "wait", "acquire"),
-        ("direct", Epilogue, "_meet", "finish"),  # staged stores have a barrier of their own there
-        ("fold", Epilogue, "_meet_with_buffers_free", "finish"),
-        ("fold", Epilogue, "_meet_with_buffers_free", "_store_staged"),
-        ("split", nvvm, "wgmma_wait", "multiply_bf16"),
-        ("split", nvvm.Pipeline, "wait", "multiply_bf16"),
-        ("split", nvvm, "named_barrier", "_publish"),
-        ("split", nvvm, "cluster_barrier", "_publish"),
-        ("split", nvvm.Mbarrier, "wait", "_outlast_readers"),
+def attend(fp8=False, **options):
+    case = attention_support.make_case(
+        "cpu", [3, 900, 0, 40], 8, 2, page=16, cache=attention_support.FP8 if fp8 else None
+    )
+    if fp8:
+        case |= {"k_scale": 1.0, "v_scale": 1.0}
+    out, lse = attention_support.check(case, **options)
+    assert torch.equal(merge_attention_states(torch.stack([out, out]), torch.stack([lse, lse]))[0], out)
+
+
+def quantise(kind):
+    x = torch.ones(70, 96)
+    assert torch.equal(quantize_mx(x, kind).dequantize(torch.float32), x)
+
+
+def on(arch, function, *arguments, **options):
+    return arch, functools.partial(function, *arguments, **options)
+
+
+CASES = {
+    "gemm": [
+        on("sm_90a", multiply, "fp4", 200, 392, 1312, tile_m=96),  # folded; a block takes several tiles
+        on("sm_90a", multiply, "fp4", 200, 392, 1312, tile_m=96, wide_stores=False),
+        on("sm_90a", multiply, "f16", 200, 392, 544, tile_m=96),
+        on("sm_90a", multiply, "fp4", 16, 136, 544, tile_m=16, split_k=2, wide_stores=False),
+        on("sm_90a", multiply, "bf16", 16, 136, 544, tile_m=16, split_k=2, wide_stores=False),
+        on("sm_90a", multiply, "bf16", 8, 128, 16672, tile_m=8),  # its sums spill
+        on("sm_90a", multiply, "fp4", 35, 136, 160, kernel="mma"),
+        on("sm_90a", multiply, "fp4", 35, 136, 160, kernel="fma"),
+        on("gfx942", multiply, "fp4", 35, 136, 160, kernel="mfma"),
+        on("gfx950", multiply, "fp4", 35, 136, 800, kernel="gfx950", tile_m=32, use_async_copy=True),
+        on("gfx950", multiply, "fp4", 35, 136, 800, kernel="gfx950", tile_m=32, use_async_copy=False),
     ],
-    ids=lambda value: getattr(value, "__name__", value),
-)
-def test_the_hopper_gemm_needs_its_barriers_and_waits(path, owner, name, caller, monkeypatch):
-    """One function's calls of one of them are left out of the trace."""
-    original = getattr(owner, name)
+    "norm": [
+        on("sm_90a", normalise, 203, 1024),  # several teams in a block
+        on("sm_90a", normalise, 43, 1024, atomically=True),
+        on("sm_90a", normalise, 7, 65536),  # a cluster for each row
+        on("gfx942", normalise, 11, 32768),  # rows are streamed
+    ],
+    "attention": [
+        on("sm_90a", attend, schedule="cooperative"),
+        on("sm_90a", attend, schedule="split", fp8=True),
+        on("gfx942", attend, schedule="cooperative"),
+        on("sm_90a", attend, config=AttentionConfig(tensor_cores=False, warps=4, blocks=4)),
+    ],
+    "mx": [on("sm_90a", quantise, "fp6")],
+}
+# The forward kernel sums one row, so no lane has read the slots before.
+IDLE = {"norm": [("_forward.py", "fx.warp_barrier()")]}
 
-    def mutant(*arguments):
-        if caller not in inspect.currentframe().f_back.f_code.co_qualname.split("."):
-            original(*arguments)
 
-    monkeypatch.setattr(owner, name, mutant)
-    monkeypatch.setattr(_launch, "_run_hopper", flyc.jit(_launch._run_hopper._source.function))
-    with pytest.raises(KernelError):
-        multiply(*HOPPER[path])
+def find(folder):
+    """The names of the kernels in a folder, and the places that synchronise."""
+    kernels, places = set(), set()
+    for path in folder.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.FunctionDef) and "flyc.kernel" in map(ast.unparse, node.decorator_list):
+                kernels.add(node.name)
+            if isinstance(node, ast.Call) and SYNCHRONISING.search(ast.unparse(node.func)):
+                places.add((path, node.lineno))
+    return kernels, places
+
+
+def describe(chain):
+    """The kernel's file, and the call that synchronises."""
+    (kernel, _), (path, line) = chain[0], chain[-1]
+    return kernel.name, linecache.getline(str(path), line).partition("#")[0].strip()
+
+
+def test_every_package_that_has_kernels_has_cases():
+    assert find(ROOT)[0] == set().union(*(find(ROOT / package)[0] for package in CASES))
+
+
+@pytest.mark.parametrize("package", CASES)
+def test_kernels_run_clean_and_need_each_barrier_and_wait(package, monkeypatch):
+    mutation_support.install(monkeypatch)
+    needed = set()
+    for arch, run in CASES[package]:
+        monkeypatch.setenv("ARCH", arch)
+        needed |= mutation_support.caught(run, skip=needed)
+    chains = {chain for chain in mutation_support.switches if ROOT / package in chain[0][0].parents}
+    kernels, places = find(ROOT / package)
+    assert not kernels - mutation_support.traced_kernels, "no case runs these kernels"
+    assert not places - {place for chain in chains for place in chain}, "no case traces these lines"
+    survivors = "\n".join(" > ".join(f"{path.name}:{line}" for path, line in chain) for chain in chains - needed)
+    assert list(map(describe, chains - needed)) == IDLE.get(package, []), f"no case needs:\n{survivors}"

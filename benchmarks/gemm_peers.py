@@ -22,11 +22,13 @@ def _dot_scaled(activations: list[Any], weights: list[Any], out: torch.Tensor) -
     from .triton_dot_scaled import kernel
 
     (m, n), k = out.shape, weights[0].shape[1]
-    tile_m, tile_n, tile_k, warps = (min(128, max(16, m)), 64, 256, 4) if m <= 128 else (128, 128, 128, 8)
+
+    def grid(tile: dict[str, int]) -> tuple[int, int]:
+        return -(-m // tile["TILE_M"]), n // tile["TILE_N"]
 
     def call(i: int) -> torch.Tensor:
-        a, b, grid = activations[i], weights[i], (-(-m // tile_m), n // tile_n)
-        kernel[grid](a.data, a.scales, b.data, b.scales, out, m, n, k, tile_m, tile_n, tile_k, num_warps=warps)
+        a, b = activations[i], weights[i]
+        kernel[grid](a.data, a.scales, b.data, b.scales, out, m, n, k)
         return out
 
     return call

@@ -24,7 +24,9 @@ LAYERS = [  # from the bottom up; the parts of flydsl in one layer may import ea
 ]
 HEIGHT = {part: height for height, parts in enumerate(LAYERS) for part in parts}
 LAZY_ALIASES = {"flydsl.extension.coop", "flydsl.extension.random"}
-PUBLIC = ("flydsl.expr", "flydsl.compiler", "flydsl.layout", "flydsl.errors", "flydsl.runtime", "flydsl.extension")
+PUBLIC = tuple(
+    f"flydsl.{name}" for name in ("expr", "compiler", "layout", "errors", "runtime", "extension", "autotune")
+)
 
 
 def modules(package):

@@ -12,7 +12,7 @@ from flydsl.runtime.device import DeviceProperties
 from ._task import Task, fields
 
 FOLDER = Path(__file__).parent / "lists"
-MOST, _UNMEASURED = 12, 6
+MOST, _UNMEASURED, _SHARE = 12, 6, 8
 
 
 @functools.cache
@@ -26,11 +26,11 @@ def measured(task: Task, device: DeviceProperties) -> dict[str, Any] | None:
 
 
 def short_list(task: Task, device: DeviceProperties, candidates: list[Any]) -> list[Any]:
-    """The default, and the candidates that are on the measured list; or with no such list, the most promising."""
+    """The default and the candidates on the measured list, topped up to an eighth of all with the most promising."""
     if not (found := measured(task, device)):
         return candidates[:_UNMEASURED]
-    default, *others = candidates
-    return [default, *(config for config in others if fields(config) in found["configs"])][:MOST]
+    listed = dict.fromkeys([candidates[0], *(config for config in candidates if fields(config) in found["configs"])])
+    return list(listed | dict.fromkeys(candidates))[: min(MOST, max(len(listed), len(candidates) // _SHARE))]
 
 
 def provenance(task: Task, device: DeviceProperties) -> str:

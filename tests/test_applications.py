@@ -1,4 +1,4 @@
-"""The examples that are whole programs: two ranks, and a Llama."""
+"""The examples that are whole programs: two ranks, and a Llama. On the CPU they run under the checker."""
 
 import importlib
 import os
@@ -16,15 +16,15 @@ ROOT = Path(__file__).parents[1]
 
 def test_two_ranks_agree_with_one_process():
     command = [sys.executable, ROOT / "examples/distributed/parallel.py"]
-    done = subprocess.run(
-        command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True, timeout=300
-    )
+    variables = os.environ | {"PYTHONPATH": str(ROOT), "FLYDSL_CHECK": "1"}
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("2 ranks over gloo") == 3
 
 
 @pytest.fixture
 def llama(monkeypatch):
+    monkeypatch.setenv("FLYDSL_CHECK", "1")
     monkeypatch.syspath_prepend(ROOT / "examples/llama")
     return importlib.import_module("generate")
 

@@ -176,7 +176,8 @@ def test_a_cluster_store_lands_at_its_mbarrier():
     slips(on(kernel, grid=2, block=1, cluster=2), barrier_instead="race")
 
 
-def test_a_load_into_lds(gfx950):
+@pytest.mark.parametrize("barrier", [fx.rocdl.s_barrier, fx.barrier])
+def test_a_load_into_lds(barrier, gfx950):
     @flyc.kernel
     def kernel(x, slip: fx.Constexpr):
         tile, me, one = fx.make_smem_tensor(128, fx.Float32), fx.thread_idx.x, fx.make_layout(1, 1)
@@ -185,7 +186,7 @@ def test_a_load_into_lds(gfx950):
         if slip != "no_wait":
             fx.rocdl.s_waitcnt(vmcnt=0)
         if slip != "no_barrier":
-            fx.rocdl.s_barrier()
+            barrier()
         x[me] = tile[127 - me]
 
     slips(on(kernel, torch.zeros(128), block=128), no_wait="still in flight", no_barrier="race")

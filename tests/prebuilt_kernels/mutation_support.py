@@ -13,7 +13,6 @@ from pathlib import Path
 import prebuilt_kernels
 from flydsl import KernelError
 from flydsl.backends.cpu.check.machine import CheckedThread
-from flydsl.backends.cpu.machine import CpuThread
 from flydsl.compiler import kernel
 from flydsl.ir import source
 from flydsl.ir.builder import Function
@@ -64,8 +63,6 @@ def install(monkeypatch):
     monkeypatch.setattr(source, "is_users", lambda code: code is not op.__code__ and is_users(code))
     for name in ("instruction", "block_barrier"):
         monkeypatch.setattr(CheckedThread, name, switched(getattr(CheckedThread, name)))
-    # On AMD a barrier also waits for loads into LDS, which would cover for a kernel's own s_waitcnt.
-    monkeypatch.setattr(CpuThread, "block_barrier", CpuThread.meet_block)
 
 
 def caught(run, skip):

@@ -105,9 +105,10 @@ class CheckedThread(CpuThread):
         return barriers.pool_of(self, self.me, meeting.address)
 
     def block_barrier(self) -> None:
+        """It completes no load into LDS: in a loop, LLVM 22 may count its wait for them by the first trip alone."""
         self._note_site()
         barriers.reach_block_barrier(self, self.me)
-        super().block_barrier()
+        self.meet_block()
 
     def _arrive(self, meeting: Record, what: str | None, action: Operand) -> None:
         if not self._meetings_order:

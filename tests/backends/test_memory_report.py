@@ -11,6 +11,7 @@ import torch
 
 import flydsl.compiler as flyc
 import flydsl.expr as fx
+from benchmarks import checker as benchmark
 from flydsl import KernelError
 from flydsl.expr import nvvm
 
@@ -120,6 +121,12 @@ def test_cp_async_counts_once_and_ldmatrix_by_its_rows():
     for step, wavefronts in ((8, 32), (9, 4)):
         shared = 1, wavefronts, 4
         assert counts(kernel, step) == {"global load": (1, 16, 16), "shared store": shared, "shared load": shared}
+
+
+@pytest.mark.parametrize(("name", "ways"), [("plain", 32), ("swizzle 3,2,3", 4), ("swizzle 5,0,5", 1)])
+def test_the_transposes_that_are_compared_with_ncu(name, ways):
+    rows = 256 * 256 // 32
+    assert benchmark.our_counts(name) == [ways * rows, (ways - 1) * rows, rows, 0, 4 * rows, 4 * rows]
 
 
 def test_tma_and_wgmma_are_left_out():

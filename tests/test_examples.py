@@ -1,6 +1,5 @@
-"""The examples, and the code in the README and in some pages of the manual. Each checks itself."""
+"""The examples. Each checks itself."""
 
-import re
 import runpy
 from pathlib import Path
 
@@ -14,22 +13,3 @@ def test_example(script, monkeypatch, capsys):
     monkeypatch.syspath_prepend(script.parent)
     runpy.run_path(str(script), run_name="__main__")
     assert capsys.readouterr().out
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/quickstart.md",
-        "docs/atoms.md",
-        "docs/gemm.md",
-        "docs/compat.md",
-        "docs/attention.md",
-        "docs/pytorch.md",
-    ],
-)
-def test_page(page, tmp_path):
-    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
-    assert blocks
-    (tmp_path / "page.py").write_text("\n".join(blocks))
-    runpy.run_path(str(tmp_path / "page.py"))

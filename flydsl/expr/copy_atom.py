@@ -32,10 +32,18 @@ class CopyOp(Operation):
         return (Layout((1, self.bit_size // val_bits), (0, 1)),) * 3
 
     def call(self, src: Tensor, dst: Tensor, pred: Any, **state: Any) -> None:
+        """:meth:`move` under a predicate.
+
+        :meta private:
+        """
         with when(pred):
             self.move(src, dst, **state)
 
     def move(self, src: Tensor, dst: Tensor, **state: Any) -> None:
+        """Trace one instruction.
+
+        :meta private:
+        """
         raise NotImplementedError
 
 
@@ -68,7 +76,7 @@ class UniversalAtomic(CopyOp):
     def __init__(self, atomic_op: AtomicOp, val_type: NumericMeta, syncscope: str = SyncScope.System) -> None:
         self.atomic_op, self.val_type, self.syncscope = AtomicOp(atomic_op), scalar_type(val_type), syncscope
 
-    bit_size = property(lambda self: self.val_type.width)
+    bit_size = property(lambda self: self.val_type.width, doc="The bits that each thread moves.")
 
     def move(self, src: Tensor, dst: Tensor, **state: Any) -> None:
         if (dst.dtype.width, dst.dtype.is_float) != (self.val_type.width, self.val_type.is_float):

@@ -36,9 +36,9 @@ class Tuple3D(NotANumber):
         index = builder.op(self._op, (), "index", dimension=kernel.trace.mlir.dimensions[axis])
         return Int32(builder.op("arith.index_cast", [index], "i32"))
 
-    x = property(lambda self: self._read("x"))
-    y = property(lambda self: self._read("y"))
-    z = property(lambda self: self._read("z"))
+    x = property(lambda self: self._read("x"), doc="The value along x.")
+    y = property(lambda self: self._read("y"), doc="The value along y.")
+    z = property(lambda self: self._read("z"), doc="The value along z.")
 
     def __iter__(self) -> Iterator[Any]:
         return map(self._read, "xyz")

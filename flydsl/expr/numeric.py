@@ -129,11 +129,11 @@ class NumericMeta(type):
     _name: str  # as in "bf16"
     _mlir: str  # the type of its SSA values; storage formats are held as integers
 
-    log_width = property(lambda cls: (cls.width - 1).bit_length())
-    is_float = property(lambda cls: cls.signed is None)
-    is_integer = property(lambda cls: cls.signed is not None)
-    zero = property(lambda cls: cls(0))
-    ir_type = property(lambda cls: cls)
+    log_width = property(lambda cls: (cls.width - 1).bit_length(), doc="The base-2 log of ``width``, rounded up.")
+    is_float = property(lambda cls: cls.signed is None, doc="Whether this is a float type.")
+    is_integer = property(lambda cls: cls.signed is not None, doc="Whether this is an integer type, or ``Boolean``.")
+    zero = property(lambda cls: cls(0), doc="A static zero of this type.")
+    ir_type = property(lambda cls: cls, doc="The type itself, for programs that expect an MLIR type here.")
     _is_storage = property(lambda cls: cls.signed is None and cls.width <= 8)
 
 

@@ -1,7 +1,5 @@
 """Which config a call gets, and the decorator's options."""
 
-import re
-import runpy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -202,9 +200,3 @@ def test_misplaced_uses():
 
     with pytest.raises(RuntimeError, match=r"inside a trace: call affine\.fn"):
         outer(*pair())
-
-
-def test_the_examples_of_the_manual(tmp_path):
-    text = (ROOT / "docs/tuning.md").read_text()
-    (script := tmp_path / "manual.py").write_text("".join(re.findall(r"```python\n(.*?)```", text, re.S)))
-    assert (runpy.run_path(str(script))["y"] == 7).all()

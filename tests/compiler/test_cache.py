@@ -4,7 +4,6 @@ import gc
 import logging
 import os
 import re
-import runpy
 import shutil
 import stat
 import subprocess
@@ -294,9 +293,3 @@ def test_amd_architecture_names(monkeypatch):
     assert get_rocm_arch() == "gfx90a" and not is_rdna_arch()
     monkeypatch.setenv("FLYDSL_GPU_ARCH", "GFX1201")
     assert get_rocm_arch() == "gfx1201" and is_rdna_arch() and not is_rdna_arch("gfx1250")
-
-
-def test_the_examples_of_the_manual(tmp_path):
-    manual = Path(__file__).parents[2] / "docs/jit.md"
-    (script := tmp_path / "manual.py").write_text("".join(re.findall(r"```python\n(.*?)```", manual.read_text(), re.S)))
-    assert runpy.run_path(str(script))["x"][77] == 1

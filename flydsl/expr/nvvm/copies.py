@@ -67,7 +67,7 @@ class _MatrixCopy(CopyOp):
             raise ValueError(f"{type(self).__name__} moves 1, 2 or 4 matrices, got {count!r}")
         self.count, self.transpose = count, bool(transpose)
 
-    bit_size = property(lambda self: 32 * self.count)
+    bit_size = property(lambda self: 32 * self.count, doc="The bits that each thread moves.")
 
     def _sides(self, val_bits: int) -> tuple[Layout, Layout]:
         """The layouts of memory and of the registers. A lane names a row of 128 bits, and holds 32 of each matrix."""

@@ -101,7 +101,7 @@ class BufferAtomic(CopyOp):
     def __init__(self, atomic_op: AtomicOp, val_type: NumericMeta) -> None:
         self.atomic_op, self.val_type = AtomicOp(atomic_op), scalar_type(val_type)
 
-    bit_size = property(lambda self: self._count * self.val_type.width)
+    bit_size = property(lambda self: self._count * self.val_type.width, doc="The bits that each thread moves.")
 
     def move(self, src: Tensor, dst: Tensor, **state: Any) -> None:
         if (dst.dtype.width, dst.dtype.is_float) != (self.val_type.width, self.val_type.is_float):

@@ -4,6 +4,7 @@ It documents the names in the module's ``__all__``, in the order of their source
 name, or the module or package that defines some. The check warns of what no directive has taken.
 """
 
+import enum
 import functools
 import importlib
 import inspect
@@ -64,7 +65,9 @@ def _entry(name: str, value: Any) -> str:
         return f".. autofunction:: {name}"
     kind = "exception" if issubclass(value, Exception) else "class"
     others = (base.__name__ for base in value.__mro__ if base not in owners(value))
-    return f".. auto{kind}:: {name}\n   :inherited-members: {', '.join(others)}"
+    entry = f".. auto{kind}:: {name}\n   :inherited-members: {', '.join(others)}"
+    lists_choices = issubclass(value, enum.Enum) or home(value) == "flydsl.expr.enum"
+    return f"{entry}\n   :undoc-members:" if lists_choices else entry
 
 
 class Api(SphinxDirective):

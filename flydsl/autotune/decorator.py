@@ -86,7 +86,7 @@ def autotune(
         reset_to_zero: tensors that are zeroed before every run, the real one included.
         restore_value: tensors that the function both reads and writes.
         pre_hook, post_hook: called around each run of a search, with a dict of all the arguments by name.
-        do_bench: stands in for :func:`do_bench`, as ``do_bench(fn, warmup=warmup, rep=rep)``.
+        do_bench: stands in for :func:`~flydsl.autotune.do_bench`, as ``do_bench(fn, warmup=warmup, rep=rep)``.
         default: a config, or a function of the call's arguments that returns one, to use rather than search.
         artifact_name: names the winners that are kept in ``FLYDSL_AUTOTUNE_CONFIG_DIR``.
         outputs: the tensors on which configs must agree. By default, all that any config writes.

@@ -9,7 +9,7 @@ from .. import environment
 
 
 class SavedResults:
-    """The winners under one name on one device, in the files and the format that :func:`autotune` uses.
+    """The winners under one name on one device, in the files and the format that :func:`~flydsl.autotune` uses.
 
     Keys, configs and trials are JSON objects that mean what the caller likes. A winner outlives changes to the source
     and to the compiler. No trouble with a file is more than a warning.

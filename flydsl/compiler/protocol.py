@@ -31,7 +31,9 @@ class DslType(Protocol):
 
 @runtime_checkable
 class JitArgument(Protocol):
-    """An object that a jit function takes as it is. :meth:`JitArgumentRegistry.register` explains the methods."""
+    """An object that a jit function takes as it is. Its methods are those that
+    :meth:`flydsl.compiler.JitArgumentRegistry.register` explains.
+    """
 
     def __get_ir_types__(self) -> Sequence[Any]: ...
 

@@ -28,7 +28,10 @@ class CopyOp(Operation):
     structured = False  # whether one call takes a whole nested tile, and not just a start address
 
     def layouts(self, val_bits: int) -> tuple[Layout, Layout, Layout]:
-        """The (thread, value) layouts of the source, of the destination, and the one that tiled copies refer to."""
+        """The (thread, value) layouts of the source, of the destination, and the one that tiled copies refer to.
+
+        :meta private:
+        """
         return (Layout((1, self.bit_size // val_bits), (0, 1)),) * 3
 
     def call(self, src: Tensor, dst: Tensor, pred: Any, **state: Any) -> None:

@@ -20,12 +20,18 @@ class MmaOp(Operation):
     _layouts: tuple[Layout, Layout, Layout]
 
     def prepare(self, operand: MmaOperand, tensor: Tensor) -> Tensor:
-        """The form of a ``(V, rows, K)`` operand whose slices ``call`` takes."""
+        """The form of a ``(V, rows, K)`` operand whose slices ``call`` takes.
+
+        :meta private:
+        """
         self.check(operand, tensor)
         return tensor
 
     def check(self, operand: MmaOperand, tensor: Tensor) -> None:
-        """Integers may carry packed data; anything else must have the atom's type."""
+        """Integers may carry packed data; anything else must have the atom's type.
+
+        :meta private:
+        """
         dtype, values = self._dtypes[min(operand, 2)], int(size(self._layouts[min(operand, 2)][1]))
         if tensor.dtype is not dtype and not (tensor.dtype.is_integer and operand < MmaOperand.C):
             raise TypeError(f"{self} takes {dtype.__name__} for {operand.name}, got {tensor}")
@@ -35,7 +41,10 @@ class MmaOp(Operation):
             )
 
     def call(self, d: Tensor, a: Tensor, b: Tensor, c: Tensor, first: bool, **state: Any) -> None:
-        """``first`` says whether this is the first step along K."""
+        """``first`` says whether this is the first step along K.
+
+        :meta private:
+        """
         raise NotImplementedError
 
 

@@ -27,12 +27,12 @@ class TreeValue(Value):
 
     @property
     def rank(self) -> int:
-        """The number of top-level modes: 1 for a leaf."""
+        """The number of top-level modes, which is 1 for a leaf."""
         return len(wrap(self.tree))
 
     @property
     def depth(self) -> int:
-        """The number of levels of tuples: 0 for a leaf."""
+        """The number of levels of tuples, which is 0 for a leaf."""
         return tree_depth(self.tree)
 
 
@@ -172,7 +172,7 @@ def map_tree(fn: Callable[[Any], Tree], tree: Tree) -> Tree:
 
 
 def tree_depth(tree: Tree) -> int:
-    """The number of levels of tuples: 0 for a leaf."""
+    """The number of levels of tuples, which is 0 for a leaf."""
     return 1 + max(map(tree_depth, tree), default=0) if type(tree) is tuple else 0
 
 

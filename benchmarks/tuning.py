@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import itertools
 import multiprocessing
 import os
-import statistics
 import tempfile
 import time
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 import flydsl.compiler as flyc
+from flydsl.errors import CompileError
 from flydsl.runtime.device import device_properties
 from prebuilt_kernels import autotuning
 from prebuilt_kernels.attention._task import AttentionTask
@@ -24,6 +26,7 @@ from prebuilt_kernels.tuning._choice import MODES, tune
 
 from .timing import compare
 
+GPU = torch.device("cuda", 0)
 _WEIGHTS = (
     (8192, 8192), (4096, 4096), (14336, 4096), (4096, 14336), (6144, 4096), (5760, 2880), (2048, 2048), (28672, 4096)
 )  # fmt: skip
@@ -74,45 +77,79 @@ def _code(task: Any, config: Any) -> tuple[Any, Any]:
 
 @functools.cache
 def _example(task: Any) -> Any:
-    return task.example(torch.device("cuda", 0))
+    return task.example(GPU)
 
 
 def _compile(task: Any, config: Any) -> float:
     example, start = _example(task), time.perf_counter()
-    with flyc.compile_only():
+    with flyc.compile_only(), contextlib.suppress(CompileError):  # a search skips such a config
         example.run(config, 0)
     return time.perf_counter() - start
 
 
-def compile_all(tasks: Iterable[Any]) -> dict[Any, float]:
-    """Into the disk cache, on every core. Returns the seconds that each code took."""
-    card = device_properties("cuda")
-    codes = list(dict.fromkeys(_code(task, config) for task in tasks for config in task.bucket().candidates(card)))
-    with multiprocessing.get_context("spawn").Pool() as pool:
-        return dict(zip(codes, pool.starmap(_compile, codes, 1), strict=True))
+def _codes(task: Any) -> list[tuple[Any, Any]]:
+    return [_code(task, config) for config in task.bucket().candidates(device_properties(GPU))]
 
 
-def _judge(task: Any, compiling: dict[Any, float], device: torch.device) -> tuple[str, list[float]]:
-    """Each mode starts from no results. The winners are then timed afresh, at the task's own size."""
-    configs, cells = {"default": task.default(device_properties(device))}, []
-    with flyc.compile_only():  # so that neither mode pays for loading the other's code
-        for config in task.bucket().candidates(device_properties(device)):
-            _example(_code(task, config)[0]).run(config, 0)
-    for mode in MODES:
-        with tempfile.TemporaryDirectory() as os.environ["FLYDSL_AUTOTUNE_CACHE_DIR"], autotuning(mode):
-            start = time.perf_counter()
-            record = tune(task, device, mode)
-            timing = time.perf_counter() - start
-        configs[mode] = record.winner
-        cells.append((len(record.trials), timing, sum(map(compiling.get, {_code(task, c) for c in record.trials}))))
-    example = task.example(device)
-    times = compare({c: (functools.partial(example.run, c), example.copies) for c in configs.values()}, bursts=5)
-    default, quick, full = (times[config] for config in configs.values())
-    (few, *short), (many, *long) = cells
-    ratios = [full / default, full / quick, sum(short) / sum(long)]
-    seconds = " | ".join(f"{timing:.2f} + {compiled:.0f}" for timing, compiled in (short, long))
-    name = ", ".join(map(str, task[1:5] if isinstance(task, GemmTask) else task[:4]))
-    return f"| {name} | {full:.1f} | {ratios[0]:.3f} | {ratios[1]:.3f} | {few} of {many} | {seconds} |", ratios
+def _load(task: Any) -> None:
+    """Trace and load all the task's configs, so that no search pays for that while it has the GPU."""
+    for code in _codes(task):
+        _compile(*code)
+
+
+def _record(task: Any, lock: Any) -> str:
+    _load(task)
+    with lock:
+        record = tune(task, GPU, "full")
+        torch.cuda.empty_cache()
+    return f"{task}: {record.times[record.candidates[0]] / record.times[record.winner]:.2f}x the default's speed"
+
+
+class Search(NamedTuple):
+    configs: int
+    timing: float  # seconds
+    compiling: float
+    microseconds: float = 0.0  # of its winner
+
+
+def _judge(task: Any, lock: Any, compiling: dict[Any, float]) -> tuple[float, Search, Search]:
+    """Each mode starts from no results. The default and the winners are then timed afresh, at the task's own size."""
+    _load(task)
+    configs, searches = [task.default(device_properties(GPU))], []
+    with lock:
+        example = task.example(GPU)
+        for mode in ("quick", *MODES):  # the first only warms the process up
+            with tempfile.TemporaryDirectory() as os.environ["FLYDSL_AUTOTUNE_CACHE_DIR"], autotuning(mode):
+                start = time.perf_counter()
+                record = tune(task, GPU, mode)
+                timing = time.perf_counter() - start
+            codes = {_code(task, config) for config in record.trials}
+            searches.append(Search(len(record.trials), timing, sum(compiling[code] for code in codes)))
+            configs.append(record.winner)
+        default, _, *winners = configs
+        times = compare({c: (functools.partial(example.run, c), example.copies) for c in (default, *winners)}, 5)
+        del example
+        torch.cuda.empty_cache()
+    quick, full = (search._replace(microseconds=times[c]) for search, c in zip(searches[1:], winners, strict=True))
+    return times[default], quick, full
+
+
+def _report(operation: str, results: list[tuple[Any, tuple[float, Search, Search]]]) -> None:
+    speeds, costs = [], []
+    for task, (default, quick, full) in results:
+        speeds.append((full.microseconds / default, full.microseconds / quick.microseconds))
+        costs.append([(search.timing, search.timing + search.compiling) for search in (quick, full)])
+        name = ", ".join(map(str, task[1:5] if operation == "gemm" else task[:4]))
+        cells = [name, f"{full.microseconds:.1f}", *(f"{speed:.3f}" for speed in speeds[-1])]
+        cells += (f"{search.configs}, {search.timing:.2f} + {search.compiling:.0f}" for search in (quick, full))
+        print(f"| {' | '.join(cells)} |")
+    means, worst = np.exp(np.log(speeds).mean(0)), np.min(speeds, 0)
+    timing, whole = np.divide(*np.sum(costs, 0))
+    print(
+        f"{operation}: of full's speed, the default has {means[0]:.3f} (at worst {worst[0]:.3f}) and quick "
+        f"{means[1]:.3f} ({worst[1]:.3f}). Quick takes {whole:.2f} of its time, or {timing:.2f} with all compiled.",
+        flush=True,
+    )
 
 
 def main(argv: list[str]) -> None:
@@ -121,24 +158,18 @@ def main(argv: list[str]) -> None:
     options = parser.parse_args(argv)
     if not torch.cuda.is_available():
         parser.error("this benchmark needs an NVIDIA GPU")
-    device, start = torch.device("cuda", 0), time.perf_counter()
-    compiling = compile_all(SEEN if options.record else UNSEEN)
-    print(f"{torch.cuda.get_device_name()}: {len(compiling)} configs compiled in {time.perf_counter() - start:.0f} s")
-    if options.record:
-        for task in SEEN:
-            record = tune(task, device, "full")
-            print(task, f"{record.times[record.candidates[0]] / record.times[record.winner]:.2f}x", flush=True)
-        return print("Now run: python -m prebuilt_kernels.tune lists")
-    print(
-        "| Shape | Full, us | Default | Quick | Configs | Quick: timing + compiling, s | Full, s |\n" + "|---" * 7 + "|"
-    )
-    for operation, tasks in itertools.groupby(UNSEEN, lambda task: task.operation):
-        rows, ratios = zip(*(_judge(task, compiling, device) for task in tasks), strict=True)
-        default, quick, cost = zip(*ratios, strict=True)
-        print(*rows, sep="\n")
+    print(torch.cuda.get_device_name())
+    tasks, context = SEEN if options.record else UNSEEN, multiprocessing.get_context("spawn")
+    with context.Manager() as manager, context.Pool() as pool:  # all cores compile, and one at a time has the GPU
+        codes, lock = list(dict.fromkeys(code for task in tasks for code in _codes(task))), manager.Lock()
+        compiling = dict(zip(codes, pool.starmap(_compile, codes, 1), strict=True))
+        if options.record:
+            for line in pool.imap_unordered(functools.partial(_record, lock=lock), tasks):
+                print(line, flush=True)
+            return print("Now run: python -m prebuilt_kernels.tune lists")
         print(
-            f"{operation}: the default has {statistics.geometric_mean(default):.3f} of full's speed, and quick "
-            f"{statistics.geometric_mean(quick):.3f}, at worst {min(quick):.3f}, in {statistics.mean(cost):.2f} of its "
-            f"time, at worst {max(cost):.2f}",
-            flush=True,
+            "| Shape | Full, us | Default | Quick | Quick: configs, s timing + compiling | Full |\n" + "|---" * 6 + "|"
         )
+        results = zip(tasks, pool.imap(functools.partial(_judge, lock=lock, compiling=compiling), tasks), strict=True)
+        for operation, group in itertools.groupby(results, lambda result: result[0].operation):
+            _report(operation, list(group))

@@ -50,7 +50,7 @@ def choose_config(row_bytes: int, target: Any) -> AttentionConfig:
     if target.is_amd:
         return AttentionConfig(tensor_cores=False, warps=4, blocks=4)
     stages = min(_RING_BYTES, target.max_shared_bytes) // (2 * TILE * row_bytes)
-    warps = min(8, stages // 2)
+    warps = min(8 if row_bytes < 256 else 4, stages // 2)  # fewer leave less to merge; short rows need more to keep up
     return AttentionConfig(warps=warps, stages=stages // warps)
 
 

@@ -51,8 +51,8 @@ class Epilogue:
         plan, dtype = ring.plan, output.tensor.dtype
         self._warpgroup, self._thread = divmod(fx.thread_idx.x, WARPGROUP)
         if plan.staged_bytes:
-            layout = staging_layout(plan, dtype, SLAB, plan.buffers, plan.warpgroups)
-            self._staging = fx.recast_iter(dtype, ring.staging).view(layout)[None, None, None, self._warpgroup]
+            buffers = fx.recast_iter(dtype, ring.staging).view(staging_layout(plan, dtype, SLAB, 2, plan.warpgroups))
+            self._staging = buffers[None, None, None, self._warpgroup]
         end = fx.recast_iter(fx.Float32, ring.staging + plan.epilogue_bytes)
         self._token_factors = end - (self._warpgroup + 1) * plan.tokens
 
@@ -110,8 +110,9 @@ class Epilogue:
                     values = values + _by_row(biases[slab], plan)
                 corner = self._first_row(tile, slab), tile.token + piece * plan.piece, tile.batch
                 if plan.staged_bytes:
-                    turn = number * math.gcd(plan.warpgroups, plan.splits) // plan.splits
-                    self._store_staged(values, corner, turn % plan.buffers)
+                    self._store_staged(
+                        values, corner, number * math.gcd(plan.warpgroups, plan.splits) // plan.splits % 2
+                    )
                 else:
                     self._store_direct(values, corner)
         if plan.splits > 1:
@@ -164,15 +165,15 @@ class Epilogue:
     # Stores
 
     @flyc.jit
-    def _meet_with_buffers_free(self, busy: int = 0) -> None:
+    def _meet_with_buffers_free(self) -> None:
         if self._plan.staged_bytes and self._thread == 0:
-            nvvm.tma_store_wait(busy)
+            nvvm.tma_store_wait()
         if self._plan.staged_bytes or self._folded:
             self._meet()
 
     @flyc.jit
     def _store_staged(self, values: Any, corner: tuple[Any, Any, Any], buffer: int) -> None:
-        """Transpose through shared memory, and leave the rest to TMA. The buffers take turns."""
+        """Transpose through shared memory, and leave the rest to TMA. Two buffers take turns."""
         plan, tma, tile = self._plan, self._output.tma, self._staging[None, None, buffer]
         mma = warpgroup_mma(plan.piece, fx.BFloat16)
         if plan.staged_bytes == 2:
@@ -184,7 +185,7 @@ class Epilogue:
         else:
             mma.partition_C(tile).store(values)
         nvvm.fence_proxy_async()
-        self._meet_with_buffers_free(plan.buffers - 2)  # all but this one and the next may be busy
+        self._meet_with_buffers_free()
         if self._thread == 0:
             rows = LINE // plan.staged_bytes
             for box in fx.range_constexpr(SLAB // rows):

@@ -72,10 +72,10 @@ def describe(request: Request, a: Activations, out: torch.Tensor) -> GemmTask:
     )
 
 
-def _widened(data: Any, scales: Any, format: str | None, wide: Any, batch: Any, *options: Any) -> Any:
+def _widened(data: Any, scales: Any, format: str | None, wide: Any, batch: Any, *fold: Any) -> Any:
     """Trace the widening, and return the activations as bf16 (M, K, planes * batch)."""
     if wide is not None:
-        launch_widen(data, scales, FORMATS[format] if format else None, wide, *options)
+        launch_widen(data, scales, FORMATS[format] if format else None, wide, *fold)
     planes, matrix = (1, data) if wide is None else (1 if format else 2, wide[0, None, None])
     (total, k), step = matrix.shape.unpack(), matrix.stride[0].unpack()
     m = total // batch
@@ -115,7 +115,7 @@ def _run_hopper(
         verdicts = fx.recast_iter(fx.Uint8, fx.get_iter(scan)).view(fx.make_layout(VERDICTS, 1))
         factors = (fx.get_iter(scan) + VERDICTS // 4).view(fx.make_layout(data.shape[0], 1))
         launch_scan(data, scales, FORMATS[str(format)], factors, verdicts, row_verdicts)
-    activations = _widened(data, scales, format, wide, batch, factors, verdicts, 4 if plan.tokens >= 128 else 1)
+    activations = _widened(data, scales, format, wide, batch, factors, verdicts)
     (_, slabs, *rest), strides = packets.shape.unpack(), packets.stride.unpack()
     stacked = fx.get_iter(packets).view(fx.make_layout((batch * slabs, *rest), strides[1:]))
     output = Output(fx.select(out, (2, 1, 0)), None, bias, row_factors, factors)

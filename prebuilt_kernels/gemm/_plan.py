@@ -65,26 +65,14 @@ class Plan(NamedTuple):
     def stage_bytes(self) -> int:
         return self.panels * self.panel_bytes + (1 + self.folds) * self.box_bytes
 
-    def _epilogue_bytes(self, buffers: int) -> int:
-        """Each warpgroup has buffers for pieces, and the tokens' factors."""
-        return self.warpgroups * (buffers * self.piece * SLAB * self.staged_bytes + 4 * self.tokens * self.folds)
-
-    def _room(self, buffers: int) -> int:
-        return SHARED_BYTES // self.resident - _RESERVED - self._epilogue_bytes(buffers)
+    @property
+    def epilogue_bytes(self) -> int:
+        """Each warpgroup has two buffers for pieces, and the tokens' factors."""
+        return self.warpgroups * (2 * self.piece * SLAB * self.staged_bytes + 4 * self.tokens * self.folds)
 
     @property
     def stages(self) -> int:
-        return min(16, self._room(2) // self.stage_bytes)
-
-    @property
-    def buffers(self) -> int:
-        """Two, or what the ring leaves room for: their stores drain while the next tile is multiplied."""
-        pieces = self.slabs * self.tokens // self.piece if self.splits == 1 else 2
-        return next((count for count in range(pieces, 2, -1) if self._room(count) >= self.ring_bytes), 2)
-
-    @property
-    def epilogue_bytes(self) -> int:
-        return self._epilogue_bytes(self.buffers)
+        return min(16, (SHARED_BYTES // self.resident - _RESERVED - self.epilogue_bytes) // self.stage_bytes)
 
     @property
     def ring_bytes(self) -> int:

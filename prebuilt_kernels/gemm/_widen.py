@@ -17,49 +17,39 @@ _THREADS = 256
 
 
 def launch_widen(
-    data: Any, scales: Any, form: Format | None, wide: Any, factors: Any = None, verdicts: Any = None, share: int = 1
+    data: Any, scales: Any, form: Format | None, wide: Any, factors: Any = None, verdicts: Any = None
 ) -> None:
     """Fill ``wide``, which is bf16 ``[planes, rows, K]``, from an MX matrix or with no format from a Float16 one.
 
     A Float16 has more digits than a bf16, so it becomes two *planes* that add up to it. If there are verdicts and all
-    agree, each row of ``wide`` gets K bytes of e4m3 instead. A thread takes a ``share`` of half blocks: several keep
-    more loads in flight, and one ends sooner.
+    agree, each row of ``wide`` gets K bytes of e4m3 instead.
     """
     _, rows, k = wide.shape.unpack()
-    grid = fx.ceildiv(rows * (k // HALF), share * _THREADS)
-    launch_overlapped(widen_kernel(data, scales, form, wide, factors, verdicts, share), grid=grid, block=_THREADS)
+    grid = fx.ceildiv(rows * (k // HALF), _THREADS)
+    launch_overlapped(widen_kernel(data, scales, form, wide, factors, verdicts), grid=grid, block=_THREADS)
 
 
 @flyc.kernel
-def widen_kernel(
-    data: Any, scales: Any, form: Format | None, wide: Any, factors: Any, verdicts: Any, share: fx.Constexpr[int]
-) -> None:
+def widen_kernel(data: Any, scales: Any, form: Format | None, wide: Any, factors: Any, verdicts: Any) -> None:
     _, rows, k = wide.shape.unpack()
-    first, last = fx.block_idx.x * share * _THREADS + fx.thread_idx.x, rows * (k // HALF) - 1  # the last is redone
-    indices = [fx.Uint32(fx.min(first + i * _THREADS, last)) for i in fx.range_constexpr(share)]
-    places = [tuple(map(fx.Int32, divmod(index, fx.Uint32(k // HALF)))) for index in indices]
+    index = fx.Uint32(fx.min(fx.block_idx.x * _THREADS + fx.thread_idx.x, rows * (k // HALF) - 1))  # the last is redone
+    row, half = map(fx.Int32, divmod(index, fx.Uint32(k // HALF)))
+    source, target = fx.get_iter(data[row, None]), fx.get_iter(wide[0, row, None])
     wait_for_inputs()
     if form is None:
-        loaded = [_half_block(data[row, None], half).load(fx.T.vec(HALF, fx.Float16)) for row, half in places]
-        for (row, half), values in zip(places, (each.to(fx.Float32) for each in loaded), strict=True):
-            high = values.to(fx.BFloat16)
-            for plane, part in enumerate((high, fx.isfinite(values).select(values - high, 0.0))):
-                _half_block(wide[plane, row, None], half).store(part)
+        values = (source + HALF * half).aligned(VECTOR_BYTES).load(fx.T.vec(HALF, fx.Float16)).to(fx.Float32)
+        high = values.to(fx.BFloat16)
+        low = fx.isfinite(values).select(values - high, 0.0)
+        for plane, part in enumerate((high, low)):
+            (target + plane * wide.stride[0] + HALF * half).aligned(VECTOR_BYTES).store(part)
         return
-    codes = [load_half_block(fx.get_iter(data[row, None]), half, form) for row, half in places]
-    powers = [scales[row, half // 2] for row, half in places]
-    tops = None if factors is None else [top_scale(factors[row], form) for row, _ in places]
-    if tops is not None and all_fold(verdicts):
-        for (row, half), words, scale, top in zip(places, codes, powers, tops, strict=True):
-            target = fx.recast_iter(fx.Uint8, fx.get_iter(wide[0, row, None])) + HALF * half
-            target.aligned(VECTOR_BYTES).store(_to_e4m3(place(words, form), scale - top + headroom(form)))
+    placed, scale = place(load_half_block(source, half, form), form), scales[row, half // 2]
+    factor = None if factors is None else factors[row]
+    if verdicts is not None and all_fold(verdicts):
+        folded = _to_e4m3(placed, scale - top_scale(factor, form) + headroom(form))
+        (fx.recast_iter(fx.Uint8, target) + HALF * half).aligned(VECTOR_BYTES).store(folded)
     else:
-        for (row, half), words, scale in zip(places, codes, powers, strict=True):
-            _half_block(wide[0, row, None], half).store(unbias(place(words, form), form) * power_of_two(scale))
-
-
-def _half_block(row: Any, half: Any) -> Any:
-    return (fx.get_iter(row) + HALF * half).aligned(VECTOR_BYTES)
+        (target + HALF * half).aligned(VECTOR_BYTES).store(unbias(placed, form) * power_of_two(scale))
 
 
 def _to_e4m3(placed: Any, exponent: Any) -> Any:

@@ -84,8 +84,6 @@ CASES = {
     "gemm": [
         on("sm_90a", multiply, "fp4", 200, 392, 1312, tile_m=96),  # folded; a block takes several tiles
         on("sm_90a", multiply, "fp4", 200, 392, 1312, tile_m=96, wide_stores=False),
-        on("sm_90a", multiply, "fp4", 260, 264, 800, tile_m=256, stage_k=128),  # with fewer buffers than pieces
-        on("sm_90a", multiply, "bf16", 260, 264, 416, tile_m=256),
         on("sm_90a", multiply, "f16", 200, 392, 544, tile_m=96),
         on("sm_90a", multiply, "fp4", 16, 136, 544, tile_m=16, split_k=2, wide_stores=False),
         on("sm_90a", multiply, "bf16", 16, 136, 544, tile_m=16, split_k=2, wide_stores=False),

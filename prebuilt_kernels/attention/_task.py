@@ -40,6 +40,10 @@ class AttentionTask(NamedTuple):
     def row_bytes(self) -> int:
         return self.dim * (1 if self.cache == "fp8" else 2)
 
+    @property
+    def favourites(self) -> int:
+        return 1
+
     def bucket(self) -> AttentionTask:
         return self._replace(batch=round_up(self.batch, 2), length=round_up(max(self.length, 256), 2))
 

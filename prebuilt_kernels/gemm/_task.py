@@ -51,6 +51,10 @@ class GemmTask(NamedTuple):
         """What the activations become for the tensor cores, by the weights."""
         return f"{'e4m3' if self.problem.may_fold else 'f16' if self.a == 'f16' else 'bf16'} x {self.b}"
 
+    @property
+    def favourites(self) -> int:
+        return 3  # the best tile hangs on how N fills the device, which the cost model knows and a list does not
+
     def bucket(self) -> GemmTask:
         return self._replace(m=round_up(-(-self.m // 8), 2 if self.m <= 256 else 3) * 8)
 

@@ -36,6 +36,10 @@ class NormTask(NamedTuple):
     def problem(self) -> Problem:
         return Problem(self.width, self.bits // 8, 1 + self.backward + self.residual, self.wide_weight)
 
+    @property
+    def favourites(self) -> int:
+        return 1
+
     def bucket(self) -> NormTask:
         return self._replace(rows=round_up(min(self.rows, max(1, 8 * _MOST_BYTES // self.bits // self.width)), 1))
 

@@ -26,10 +26,11 @@ def measured(task: Task, device: DeviceProperties) -> dict[str, Any] | None:
 
 
 def short_list(task: Task, device: DeviceProperties, candidates: list[Any]) -> list[Any]:
-    """The default and the candidates on the measured list, topped up to an eighth of all with the most promising."""
+    """The favourites and the candidates on the measured list, topped up to an eighth with the most promising."""
     if not (found := measured(task, device)):
         return candidates[:_UNMEASURED]
-    listed = dict.fromkeys([candidates[0], *(config for config in candidates if fields(config) in found["configs"])])
+    listed = dict.fromkeys(candidates[: task.favourites])
+    listed |= dict.fromkeys(config for config in candidates if fields(config) in found["configs"])
     return list(listed | dict.fromkeys(candidates))[: min(MOST, max(len(listed), len(candidates) // _SHARE))]
 
 

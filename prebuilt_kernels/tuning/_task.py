@@ -30,6 +30,10 @@ class Task(Protocol):
     def kind(self) -> str:
         """The data types, as far as they change the kernel. Each kind has its own short list."""
 
+    @property
+    def favourites(self) -> int:
+        """How many of the first candidates a quick search tries, whether or not they are on its list."""
+
     def bucket(self) -> Task:
         """The task that stands for this one and its neighbours."""
 

@@ -53,3 +53,9 @@ def test_each_type_has_a_measured_list_on_hopper_alone(task):
     for card in (H100, A100):
         listed = short_list(task, card, task.candidates(card))
         assert listed[0] == task.default(card) and len(set(listed)) == len(listed) <= 12
+
+
+def test_a_quick_search_tries_the_tile_that_fills_the_card_once():
+    """With 148 tiles of 128, a few multiprocessors would take two. No recorded problem is like this one."""
+    task = GemmTask(1, 96, 18944, 3584, "bf16", "fp4")
+    assert (96, 192) in [(config.tile_m, config.tile_n) for config in short_list(task, H100, task.candidates(H100))]

@@ -1,8 +1,9 @@
-"""``decode_attention`` on shuffled pages, in both schedules, beside cuDNN on a contiguous cache."""
+"""``decode_attention`` on shuffled pages, in both schedules, beside cuDNN, and FlashInfer where installed."""
 
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import json
 import statistics
 from pathlib import Path
@@ -18,6 +19,7 @@ from .timing import Call, copies_for, sample
 
 DIM, PAGE = 128, 16
 SCHEDULES = ("split", "cooperative")
+WITH_FLASHINFER = importlib.util.find_spec("flashinfer") is not None
 _CHECKED = 2  # requests, from the first
 
 
@@ -102,12 +104,28 @@ def cudnn(case: Case, inputs: list[dict[str, Any]]) -> Call:
     return call
 
 
+def flashinfer(case: Case, inputs: list[dict[str, Any]]) -> Call:
+    """On the same pages. Its planning, which runs on the host, is not timed."""
+    from flashinfer import BatchDecodeWithPagedKVCacheWrapper
+
+    q, table, lengths = (inputs[0][name] for name in ("q", "block_table", "seq_lens"))
+    counts = -(-lengths // PAGE)
+    starts = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
+    pages = table[torch.arange(table.shape[1], device=q.device) < counts[:, None]]
+    workspace = q.new_zeros(128 << 20, dtype=torch.uint8)
+    decoder = BatchDecodeWithPagedKVCacheWrapper(workspace, "NHD", use_tensor_cores=case.heads > case.kv_heads)
+    decoder.plan(starts, pages, (lengths - 1) % PAGE + 1, case.heads, case.kv_heads, DIM, PAGE, q_data_type=q.dtype)
+    return lambda i: decoder.run(q, (inputs[i]["k"], inputs[i]["v"]))
+
+
 def measure(case: Case, bursts: int) -> dict[str, list[float]]:
     """Microseconds per call in each replay, by contender."""
     inputs = make_inputs(case)
     calls: dict[str, Any] = {schedule: ours(inputs, schedule=schedule) for schedule in SCHEDULES}
     if case.is_even and not case.fp8:
         calls["cuDNN"] = cudnn(case, inputs)
+    if WITH_FLASHINFER and not case.fp8:
+        calls["FlashInfer"] = flashinfer(case, inputs)
     expected = expected_output(inputs[0])
     for name, call in calls.items():
         check(f"{name} at {case}", call(0), expected)
@@ -122,6 +140,8 @@ def row(case: Case, results: dict[Case, dict[str, list[float]]]) -> str:
         tail = statistics.quantiles(times[schedule], n=20, method="inclusive")[-1]
         base = statistics.median(results[other][schedule] if other else times["cuDNN"])
         cells.append(f"{median:.1f} / {tail:.1f} ({base / median:.2f}x, {case.nbytes / median / 1000:.0f} GB/s)")
+    if WITH_FLASHINFER:
+        cells.append("" if case.fp8 else f"{statistics.median(times['FlashInfer']):.1f}")
     return f"| {' | '.join(cells)} |"
 
 
@@ -139,8 +159,8 @@ def main(argv: list[str]) -> None:
     report = [
         f"{card}, torch {torch.__version__}. Head size {DIM}, bf16, shuffled pages of {PAGE}. Microseconds per call: "
         "the median and the 95th percentile of the replays, and the speed over the baseline.\n",
-        f"| B, Hq, Hkv, L | Baseline | {' | '.join(SCHEDULES)} |",
-        "|---" * (2 + len(SCHEDULES)) + "|",
+        f"| B, Hq, Hkv, L | Baseline | {' | '.join(SCHEDULES)} |" + " FlashInfer |" * WITH_FLASHINFER,
+        "|---" * (2 + len(SCHEDULES) + WITH_FLASHINFER) + "|",
     ]
     print(*report, sep="\n")
     options.output.parent.mkdir(parents=True, exist_ok=True)

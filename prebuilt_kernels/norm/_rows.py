@@ -157,8 +157,12 @@ def make_row_sum(part: Part) -> RowSum:
 
 
 @flyc.jit
-def sum_row(exchange: RowSum, value: Any, turn: Any = 0) -> Any:
-    """The sum of ``value`` over the team, with the same bits in each member. The whole cluster calls it."""
+def sum_row(exchange: RowSum, value: Any, turn: Any = None) -> Any:
+    """The sum of ``value`` over the team, with the same bits in each member. The whole cluster calls it.
+
+    A kernel that sums more than one row numbers its turns.
+    """
+    repeats, turn = turn is not None, 0 if turn is None else turn
     config, lanes, lane = exchange.part.config, fx.num_warp_threads(), fx.lane_id()
     value = fx.coop.warp_reduce(value, fx.ReductionOp.ADD, width=min(lanes, config.threads))
     if exchange.slots is None:
@@ -169,7 +173,8 @@ def sum_row(exchange: RowSum, value: Any, turn: Any = 0) -> Any:
         arrived, mine = exchange.arrived[turn & 1], nvvm.cluster_rank() * (config.threads // lanes) + warp
         if fx.thread_idx.x == 0:
             arrived.arrive(expect_bytes=4 * count)
-        fx.warp_barrier()  # these stores also say that every lane has read the last turn's slots
+        if repeats:
+            fx.warp_barrier()  # these stores also say that every lane has read the last turn's slots
         if lane < config.cluster:
             nvvm.cluster_store(fx.get_iter(slots) + mine, value, lane, arrived)
         arrived.wait(turn >> 1 & 1)

@@ -5,7 +5,6 @@ A barrier may be idle for one shape or config, so it is enough that one of its p
 
 import ast
 import functools
-import linecache
 import re
 import runpy
 
@@ -108,8 +107,6 @@ CASES = {
     ],
     "mx": [on("sm_90a", quantise, "fp6")],
 }
-# The forward kernel sums one row, so no lane has read the slots before.
-IDLE = {"norm": [("_forward.py", "fx.warp_barrier()")]}
 
 
 def find(folder):
@@ -122,12 +119,6 @@ def find(folder):
             if isinstance(node, ast.Call) and SYNCHRONISING.search(ast.unparse(node.func)):
                 places.add((path, node.lineno))
     return kernels, places
-
-
-def describe(chain):
-    """The kernel's file, and the call that synchronises."""
-    (kernel, _), (path, line) = chain[0], chain[-1]
-    return kernel.name, linecache.getline(str(path), line).partition("#")[0].strip()
 
 
 def test_every_package_that_has_kernels_has_cases():
@@ -146,4 +137,4 @@ def test_kernels_run_clean_and_need_each_barrier_and_wait(package, monkeypatch):
     assert not kernels - mutation_support.traced_kernels, "no case runs these kernels"
     assert not places - {place for chain in chains for place in chain}, "no case traces these lines"
     survivors = "\n".join(" > ".join(f"{path.name}:{line}" for path, line in chain) for chain in chains - needed)
-    assert list(map(describe, chains - needed)) == IDLE.get(package, []), f"no case needs:\n{survivors}"
+    assert not survivors, f"no case needs:\n{survivors}"

@@ -21,7 +21,7 @@ from ._task import Task
 MODES = ("quick", "full")
 listeners: list[Callable[[], None]] = []  # whoever remembers a choice must forget it when one of these is called
 
-_blocks: list[str] = []  # the modes of the open blocks, of all threads: autograd has threads of its own
+_blocks: dict[object, str] = {}  # the modes of the open blocks, of all threads: autograd has threads of its own
 _searching = threading.RLock()  # two searches would disturb each other's timings
 
 
@@ -37,12 +37,12 @@ def autotuning(mode: str = "quick") -> Iterator[None]:
     """
     if mode not in MODES:
         raise ValueError(f"mode must be one of {MODES}, got {mode!r}")
-    _blocks.append(mode)
+    _blocks[block := object()] = mode
     _forget()
     try:
         yield
     finally:
-        _blocks.remove(mode)
+        del _blocks[block]
         _forget()
 
 
@@ -57,7 +57,7 @@ def _forget() -> None:
 
 def choose(task: Task, device: torch.device) -> Any:
     properties = device_properties(device)
-    if modes := _blocks[-1:]:
+    if modes := list(_blocks.values())[-1:]:
         tune(task, device, *modes)
     return _chosen(task, device, properties)
 

@@ -96,6 +96,12 @@ def test_the_default_never_times_and_takes_a_saved_winner(toy, folder):
     assert toy("full") == 10 and not {2, 3, 4, 5, 6} & set(runs)
 
 
+def test_closing_a_block_restores_the_mode_around_it(toy):
+    with autotuning("quick"), autotuning("full"):
+        assert toy("quick") == 6
+        assert toy() == 10
+
+
 def test_a_winner_serves_its_bucket_on_its_kind_of_device(toy, monkeypatch):
     toy("full")
     assert [toy(size=size) for size in (96, 97, 128, 129)] == [1, 10, 10, 1]

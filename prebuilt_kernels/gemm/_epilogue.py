@@ -98,7 +98,7 @@ class Epilogue:
             row_factors = [[fx.isnan(factor).select(factor, 1.0) for factor in pair] for pair in row_factors]
         self._meet_with_buffers_free()
         if plan.splits > 1:
-            exchange, gathered = self._publish(sums)
+            exchange = self._publish(sums)
         places = itertools.product(fx.range_constexpr(plan.slabs), fx.range_constexpr(plan.tokens // plan.piece))
         for number, (slab, piece) in enumerate(places):
             if plan.splits == 1 or (number * plan.warpgroups + self._warpgroup) % plan.splits == fx.block_idx.x:
@@ -116,7 +116,7 @@ class Epilogue:
                 else:
                     self._store_direct(values, corner)
         if plan.splits > 1:
-            self._outlast_readers(gathered)
+            self._outlast_readers()
         elif self._folded:
             self._meet()  # the next tile's factors overwrite these
 
@@ -129,10 +129,10 @@ class Epilogue:
     # Splits of K
 
     @flyc.jit
-    def _publish(self, sums: Any) -> tuple[Any, nvvm.Mbarrier]:
+    def _publish(self, sums: Any) -> Any:
         """Put the sums where the cluster can read them, as (4 values, quad). That overwrites the ring.
 
-        Also returns the barrier at which each warp of the cluster will say that it has read them.
+        Also sets up the barrier at which each warp of the cluster will say that it has read them.
         """
         plan, gathered = self._plan, self._ring.gathered
         if fx.thread_idx.x == 0:
@@ -143,15 +143,15 @@ class Epilogue:
         nvvm.named_barrier(1, plan.consumers)
         exchange.store(sums.load())
         nvvm.cluster_barrier()
-        return exchange, gathered
+        return exchange
 
     @flyc.jit
-    def _outlast_readers(self, gathered: nvvm.Mbarrier) -> None:
+    def _outlast_readers(self) -> None:
         """No block may exit while another reads its sums. A cluster barrier would also wait for the stores."""
         fx.warp_barrier()
         if fx.lane_id() < self._plan.splits:
-            gathered.arrive(block=fx.lane_id())
-        gathered.wait(0)
+            self._ring.gathered.arrive(block=fx.lane_id())
+        self._ring.gathered.wait(0)
 
     def _gather(self, exchange: Any, number: int) -> Any:
         """One piece, added up in the order of the blocks, so that every run gives the same bits."""

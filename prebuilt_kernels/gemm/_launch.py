@@ -43,8 +43,8 @@ def launch(
 ) -> None:
     """``a`` is flat, and ``out`` is ``[batch, M, N]``."""
     if isinstance(b, Shuffled) and request.kernel == "gfx950" and not request.exact and _gfx950.takes(a, request.k):
-        config = request.config or choose(describe(request, a, out), out.device)
-        tiling = _gfx950.make_tiling(config, str(a.format), request.weights, out)
+        task = describe(request, a, out)
+        tiling = _gfx950.make_tiling(request.config or choose(task, out.device), task.a, task.b, task.out != "narrow")
         return _gfx950.run(tiling, a, b, bias, out)
     wide = None if a.is_bf16 else work.empty(out, (a.planes, a.data.shape[0], request.k), torch.bfloat16)
     if not isinstance(b, Packed):

@@ -96,7 +96,7 @@ class GemmTask(NamedTuple):
 def _hopper_configs(problem: Problem, multiprocessors: int) -> Iterator[GemmConfig]:
     """Tiles that M does not leave mostly empty, and splits of K that fill the device about once."""
     covering = next((tokens for tokens in _TOKENS if tokens >= problem.m), _TOKENS[-1])
-    for tile_m in (tokens for tokens in _TOKENS if min(covering, 384) // 3 < tokens <= covering):
+    for tile_m in (tokens for tokens in _TOKENS if covering // 3 < tokens <= covering):
         stage_ks = (128, 256) if tile_m <= 64 else (64, 128)
         folds = (False, True)[: 1 + (problem.may_fold and tile_m >= 32)]
         for (tile_n, warpgroups, resident), stage_k, fold in itertools.product(

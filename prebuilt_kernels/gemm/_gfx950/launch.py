@@ -9,7 +9,6 @@ import torch
 import flydsl.compiler as flyc
 import flydsl.expr as fx
 
-from ..._tensors import VECTOR_BYTES, has_aligned_rows
 from .._config import GemmConfig
 from .._operands import Activations, Shuffled, in_batches
 from .kernel import launch_gfx950
@@ -22,8 +21,8 @@ def takes(a: Activations, k: int) -> bool:
     return a.format is not None and max(k, a.data.stride(0)) <= MAX_PITCH
 
 
-def make_tiling(config: GemmConfig, a: str, b: str, out: torch.Tensor) -> Tiling:
-    wide = has_aligned_rows(out) and out.shape[2] * out.element_size() % VECTOR_BYTES == 0
+def make_tiling(config: GemmConfig, a: str, b: str, wide: bool) -> Tiling:
+    """``wide`` says whether the output can be stored 16 bytes at a time."""
     tile = config.tile_m, config.tile_n, config.tile_k
     tiling = Tiling(*tile, a, b, config.use_async_copy, wide and config.wide_stores).checked()
     if not tiling.fits_registers:

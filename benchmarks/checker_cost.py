@@ -8,13 +8,10 @@ import time
 import timeit
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
 from unittest import mock
 
 import torch
 
-import flydsl.compiler as flyc
-import flydsl.expr as fx
 from prebuilt_kernels import (
     GemmConfig,
     decode_attention,
@@ -25,16 +22,7 @@ from prebuilt_kernels import (
     rmsnorm_fwd,
 )
 
-
-@flyc.kernel
-def add_kernel(x: Any, y: Any, out: Any) -> None:
-    i = fx.block_idx.x * 256 + fx.thread_idx.x
-    out[i] = x[i] + y[i]
-
-
-@flyc.jit
-def add(x: Any, y: Any, out: Any) -> None:
-    add_kernel(x, y, out).launch(grid=x.shape[0].unpack() // 256, block=256)
+from .host import add
 
 
 def _normal(*shape: int) -> torch.Tensor:

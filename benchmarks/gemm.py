@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from flydsl.runtime.device import device_properties
 from prebuilt_kernels import MXTensor, launch_gemm, preshuffle, quantize_mx
-from prebuilt_kernels.gemm._config import Problem
-from prebuilt_kernels.gemm._heuristic import choose_config
+from prebuilt_kernels.gemm._task import GemmTask
 
 from . import gemm_peers
 from .timing import compare, copies_for
@@ -32,10 +32,6 @@ SUITES: dict[str, list[Shape]] = {
     ],
 }  # fmt: skip
 _SLAB_VALUES = 1 << 27  # dequantising takes several times the memory of its result, so it goes in slabs
-
-
-def problem_of(shape: Shape, format: str) -> Problem:
-    return Problem(1, *shape, weights="fp4", planes=1, may_fold=format in ("fp4", "fp6"), staged_bytes=2)
 
 
 def dequantized(x: Any) -> torch.Tensor:
@@ -76,7 +72,7 @@ def measure(shape: Shape, format: str, b: MXTensor, wide_b: torch.Tensor, suite:
         "ours": (lambda i: launch_gemm(activations[i], weights[i], out=out), many),
     }
     if suite == "stores":
-        config = choose_config(problem_of(shape, format), torch.cuda.get_device_properties().multi_processor_count)
+        config = GemmTask(1, *shape, format, "fp4").default(device_properties("cuda"))
         narrow = dataclasses.replace(config, wide_stores=False)
         contenders["narrow stores"] = (lambda i: launch_gemm(activations[i], weights[i], out=out, config=narrow), many)
     if suite == "batch" and options.peers:

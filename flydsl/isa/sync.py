@@ -89,6 +89,20 @@ class FenceProxyAsync(Instruction):
 
 @register
 @dataclass(frozen=True)
+class ScheduleFence(Instruction):
+    """PTX has no such instruction, but ptxas moves nothing across a profiler's event, which does nothing else."""
+
+    name = "schedule_fence"
+
+    def ptx(self, code: Ptx) -> None:
+        code.asm("pmevent 0;")
+
+    def model(self, m: Machine) -> None:
+        pass
+
+
+@register
+@dataclass(frozen=True)
 class SetMaxRegisters(Instruction):
     name, only = "setmaxnreg", "sm_90a"
     increase: bool

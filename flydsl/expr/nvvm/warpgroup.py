@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...ir import builder
-from ...isa import wgmma
+from ...isa import sync, wgmma
 from ...isa.bits import Pin
 from ...layout import Basis, Layout, composition, concat, flatten, make_ordered_layout, offset_of, size
 from ...layout.tree import map_tree
@@ -17,7 +17,7 @@ from ..tensor import Tensor, as_tensor
 from .operands import address_in, static_count, tensor_core_formats
 from .swizzles import tile_start
 
-__all__ = ["Wgmma", "wgmma_commit", "wgmma_fence", "wgmma_wait"]
+__all__ = ["Wgmma", "schedule_fence", "wgmma_commit", "wgmma_fence", "wgmma_wait"]
 
 _SWIZZLE_MODES = {16: 0, 128: 1, 64: 2, 32: 3}
 
@@ -129,16 +129,29 @@ def _pin_fragments(accumulators_only: bool) -> None:
     function.later(pin)
 
 
+def _pin(tensors: tuple[Tensor, ...], what: str) -> None:
+    for tensor in tensors:
+        pointer = as_tensor(tensor, what)._pointer_at()
+        words = tensor._count(what) * tensor.dtype.width // 32
+        Pin(words, tensor.dtype is Float32)(address_in(AddressSpace.Register, pointer, what, 4 * words))
+
+
+def schedule_fence(*computed: Tensor) -> None:
+    """Keep the work that computes these register tensors before this point. It changes no result.
+
+    Without it ptxas moves a :func:`wgmma_wait` ahead of arithmetic that was meant to overlap the tensor cores' work.
+    """
+    _pin(computed, "schedule_fence")
+    sync.ScheduleFence()()
+
+
 def wgmma_fence(*others: Tensor) -> None:
     """Order earlier accesses to the fragments before the :class:`Wgmma` calls that follow.
 
     Whatever computes ``others``, further register tensors, is kept before this point too. That stops the compiler from
     putting off work on an earlier result, for which it would need a second accumulator.
     """
-    for fragment in others:
-        pointer = as_tensor(fragment, "wgmma_fence")._pointer_at()
-        words = fragment._count("wgmma_fence") * fragment.dtype.width // 32
-        Pin(words, fragment.dtype is Float32)(address_in(AddressSpace.Register, pointer, "wgmma_fence", 4 * words))
+    _pin(others, "wgmma_fence")
     _pin_fragments(accumulators_only=False)
     wgmma.WgmmaFence()()
 

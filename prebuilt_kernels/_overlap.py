@@ -15,7 +15,10 @@ def launch_overlapped(call: Any, **launch: Any) -> None:
     call.launch(dependent=can_overlap(), **launch)
 
 
-def wait_for_inputs() -> None:
+def wait_for_inputs(*first: Any) -> None:
+    """Meanwhile, what the pointers ``first`` point to comes to L2. That is safe even if it is yet to be written."""
     if can_overlap():
+        for pointer in first:
+            nvvm.prefetch(pointer)
         nvvm.launch_dependents()
         nvvm.grid_dependency_wait()

@@ -7,7 +7,7 @@ import functools
 from typing import NamedTuple
 
 from ._packing import SLAB
-from ._plan import LONG_K, Plan
+from ._plan import LONG_K, VECTOR_VALUES, Plan
 
 _CHOICES = {
     "kernel": ("hopper", "gfx950", "mma", "mfma", "fma"),
@@ -74,6 +74,7 @@ class Problem(NamedTuple):
     planes: int
     may_fold: bool
     staged_bytes: int  # of an output element, or 0 if TMA cannot store it
+    lone_token: bool = False  # whether the activations are one row, which has to be widened
 
 
 def tiles(problem: Problem, tile_m: int, tile_n: int) -> int:
@@ -99,4 +100,8 @@ def make_plan(config: GemmConfig, problem: Problem) -> Plan:
         raise ValueError(f"config needs more registers than a thread can have: {config}")
     if plan.stages < 2:
         raise ValueError(f"config does not leave room for two stages in shared memory: {config}")
+    if problem.lone_token and plan.tokens == 8 and not plan.folds:
+        steps, vector = -(-problem.k // (config.stage_k * plan.splits)), plan._replace(vector=True)
+        if steps * config.stage_k * plan.planes <= VECTOR_VALUES and vector.stages >= 2:
+            return vector
     return plan

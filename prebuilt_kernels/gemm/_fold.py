@@ -26,7 +26,8 @@ from ..mx._decode import load_half_block
 from ..mx._formats import BLOCK, NAN_SCALE, SCALE_BIAS, Format
 
 VERDICTS = 128  # blocks in the scan, each of which writes a byte: a warp reads them all in one load
-_WARPS, _LANES = 16, 32
+# Small blocks fit beside the kernel before; but the smaller, the more of them crowd onto an idle multiprocessor.
+_MIN_WARPS, _MAX_WARPS, _LANES = 4, 32, 32
 _GROUP = 128 // BLOCK  # blocks between two promotions
 _MAX_SPAN, _MAX_DROP = 11, 6
 _MAX_EXPONENT = 50  # of a top scale, so that no product of factors leaves f32's range
@@ -55,16 +56,19 @@ def launch_scan(data: Any, scales: Any, form: Format, factors: Any, verdicts: An
     Activations come with the verdicts ``of_weights``, which join theirs. With none, these rows are the weights.
     """
     call = scan_kernel(data, scales, form, factors, verdicts, of_weights)
-    launch_overlapped(call, grid=VERDICTS, block=_WARPS * _LANES)
+    warps = fx.min(fx.max(fx.ceildiv(scales.shape[0].unpack(), VERDICTS), _MIN_WARPS), _MAX_WARPS)
+    launch_overlapped(call, grid=VERDICTS, block=warps * _LANES)
 
 
 @flyc.kernel
 def scan_kernel(data: Any, scales: Any, form: Format, factors: Any, verdicts: Any, of_weights: Any) -> None:
-    wait_for_inputs()
-    block, warp = fx.block_idx.x, fx.warp_idx()
-    folds = True if of_weights is None else of_weights[block] != 0
-    for row in range(block + VERDICTS * warp, scales.shape[0], VERDICTS * _WARPS):
-        codes, count = fx.get_iter(data[row, None]), scales.shape[1].unpack()
+    block, warp, warps = fx.block_idx.x, fx.warp_idx(), fx.block_dim.x // _LANES
+    (rows, count), first = scales.shape.unpack(), block + VERDICTS * warp
+    start = fx.crd2idx((fx.min(first, rows - 1), fx.min(_GROUP * fx.lane_id(), count - 1)), scales.layout)
+    wait_for_inputs(fx.get_iter(scales) + start, *([] if of_weights is None else [fx.get_iter(of_weights)]))
+    folds = True
+    for row in range(first, rows, VERDICTS * warps):
+        codes = fx.get_iter(data[row, None])
         top, fits = _scan_scales(codes, scales[row, None], count, form)
         if form.name == "fp8":
             top, fits = NAN_SCALE if _holds_nan(codes, count, form) else top, False
@@ -74,12 +78,13 @@ def scan_kernel(data: Any, scales: Any, form: Format, factors: Any, verdicts: An
         folds &= fits | (top == NAN_SCALE)  # every output that such a row feeds is NaN, folded or not
         if fx.lane_id() == 0:
             factors[row] = (top == NAN_SCALE).select(math.nan, factor)
-    votes = fx.make_smem_tensor(_WARPS, fx.Boolean)
+    votes = fx.make_smem_tensor(_MAX_WARPS, fx.Boolean)
     if fx.lane_id() == 0:
         votes[warp] = folds
     fx.barrier()
+    agreed = fx.ballot(~votes[fx.lane_id() % warps]) == 0
     if fx.thread_idx.x == 0:
-        verdicts[block] = votes.load().reduce("min")
+        verdicts[block] = agreed if of_weights is None else agreed & (of_weights[block] != 0)
 
 
 @flyc.jit

@@ -19,17 +19,19 @@ from ._mainloop import multiply_bf16, multiply_bf16_long, multiply_e4m3
 from ._packing import LINE, PACKET_K, SLAB, packet_lines
 from ._plan import Plan
 from ._ring import Ring, box_layout, panel_layout
+from ._vector import prefetch_vector, widen_vector
 
 _BAND = 4  # tiles of tokens that sweep over the weights together, so that both stay in L2
 _PREFETCH_BYTES = 64 << 10  # for a multiprocessor: its first loads queue behind them
 
 
 class Inputs(NamedTuple):
-    """TMA atoms."""
+    """TMA atoms, but for a single token that the kernel widens itself."""
 
     weights: Any  # (batch * slabs, packets, lines, 128)
-    bf16: Any  # (M, K, planes * batch)
-    e4m3: Any
+    bf16: Any = None  # (M, K, planes * batch)
+    e4m3: Any = None
+    narrow: Any = None
 
 
 class Schedule(NamedTuple):
@@ -67,24 +69,20 @@ def _divide(a: Any, b: Any) -> tuple[Any, Any]:
     return quotient, a - quotient * b
 
 
-def launch_hopper(plan: Plan, wide: Any, packets: Any, output: Output, verdicts: Any, spill: Any, blocks: Any) -> None:
-    """``wide`` is bf16 (M, K, planes * batch). ``blocks`` is the number of blocks, or of clusters if K is split."""
+def launch_hopper(
+    plan: Plan, activations: Any, k: Any, packets: Any, output: Output, verdicts: Any, spill: Any, blocks: Any
+) -> None:
+    """``activations`` are bf16 (M, K, planes * batch), or ``Narrow``. ``blocks`` counts clusters if K is split."""
     n, m, batch = map(fx.Int32, output.tensor.shape.unpack())
-    e4m3, lines = None, packet_lines(plan.form)
+    lines = packet_lines(plan.form)
     (slabs, length, _), step = packets.shape.unpack(), packets.stride[0].unpack()
     layout = fx.make_layout((slabs, length // lines, lines, LINE), (step, lines * LINE, LINE, 1))
-    packets = fx.get_iter(packets).view(layout)
-    if plan.folds:
-        strides = [1 if mode == 1 else 2 * stride for mode, stride in enumerate(wide.stride.unpack())]
-        folded = fx.recast_iter(fx.Float8E4M3FN, fx.get_iter(wide)).view(fx.make_layout(wide.shape, strides))
-        e4m3 = nvvm.make_tma_atom(folded, panel_layout(plan, fx.Float8E4M3FN))
-    inputs = Inputs(
-        nvvm.make_tma_atom(packets, box_layout(plan)), nvvm.make_tma_atom(wide, panel_layout(plan, fx.BFloat16)), e4m3
-    )
+    weights = nvvm.make_tma_atom(fx.get_iter(packets).view(layout), box_layout(plan))
+    inputs = Inputs(weights, narrow=activations) if plan.vector else Inputs(weights, *_atoms(plan, activations))
     if plan.staged_bytes:
         output = output._replace(tma=make_output_atom(plan, output.tensor))
     tiles = fx.ceildiv(m, plan.tokens), fx.ceildiv(n, plan.rows)
-    schedule = Schedule(plan, batch, *tiles, fx.ceildiv(n, SLAB), fx.Int32(wide.shape[1]))
+    schedule = Schedule(plan, batch, *tiles, fx.ceildiv(n, SLAB), k)
     hopper_kernel(schedule, inputs, output, verdicts, spill).launch(
         grid=(plan.splits, blocks),
         block=plan.threads,
@@ -94,17 +92,30 @@ def launch_hopper(plan: Plan, wide: Any, packets: Any, output: Output, verdicts:
     )
 
 
+def _atoms(plan: Plan, wide: Any) -> list[Any]:
+    """For the widened activations as bf16, and if they may fold as e4m3."""
+    views = [wide]
+    if plan.folds:
+        strides = [1 if mode == 1 else 2 * stride for mode, stride in enumerate(wide.stride.unpack())]
+        views.append(fx.recast_iter(fx.Float8E4M3FN, fx.get_iter(wide)).view(fx.make_layout(wide.shape, strides)))
+    return [nvvm.make_tma_atom(view, panel_layout(plan, view.dtype)) for view in views]
+
+
 @flyc.kernel
 def hopper_kernel(schedule: Schedule, inputs: Inputs, output: Output, verdicts: Any, spill: Any) -> None:
     plan = schedule.plan
     if fx.thread_idx.x == plan.consumers:
-        for atom in inputs:
+        for atom in (inputs.weights, inputs.bf16, inputs.e4m3):
             if atom is not None:
                 atom.prefetch()
+    if plan.vector:
+        prefetch_vector(plan, inputs.narrow, schedule.k)
     ring = Ring(plan)
     if fx.thread_idx.x == 0:
         _prefetch(schedule, inputs)
     wait_for_inputs()
+    if plan.vector:
+        widen_vector(ring, inputs.narrow, schedule.k, *schedule.stages(False))
     if plan.folds and all_fold(verdicts):
         _take_roles(schedule, inputs, output, ring, spill, folded=True)
     else:
@@ -157,7 +168,7 @@ def _produce(schedule: Schedule, inputs: Inputs, ring: Ring, folded: bool) -> No
                     fx.copy(inputs.weights, box, ring.box(state.stage, i), mbarrier=full, evict_first=True)
                 else:
                     fx.copy(inputs.weights, box, ring.box(state.stage, i), mbarrier=full)
-            for i in fx.range_constexpr(plan.panels):
+            for i in fx.range_constexpr(0 if plan.vector else plan.panels):
                 k = step * plan.packets(folded) * PACKET_K + i // plan.planes * width
                 box = tma.box_at(tile.token, k, i % plan.planes * schedule.batch + tile.batch)
                 fx.copy(tma, box, panels[None, None, i, state.stage], mbarrier=full)

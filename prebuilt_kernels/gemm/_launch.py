@@ -22,7 +22,7 @@ from ._operands import Activations, Packed, Shuffled, Weights
 from ._plan import Plan
 from ._portable import Encoded, launch_portable
 from ._task import GemmTask
-from ._widen import launch_widen
+from ._widen import Narrow, launch_widen
 
 _MAX_CLUSTERS = 65535
 
@@ -45,11 +45,11 @@ def launch(
     if isinstance(b, Shuffled) and request.kernel == "gfx950" and not request.exact and _gfx950.takes(a, request.k):
         task = describe(request, a, out)
         tiling = _gfx950.make_tiling(request.config or choose(task, out.device), task.a, task.b, task.out != "narrow")
-        return _gfx950.run(tiling, a, b, bias, out)
-    wide = None if a.is_bf16 else work.empty(out, (a.planes, a.data.shape[0], request.k), torch.bfloat16)
+        return _gfx950.run(tiling, a.quantised(), b, bias, out)
     if not isinstance(b, Packed):
+        wide = _wide(request, a, work)
         atom = "mfma" if request.kernel == "gfx950" else request.kernel
-        static = a.format, a.planes, request.weights, atom, isinstance(b, Shuffled)
+        static = a.format, request.weights, atom, isinstance(b, Shuffled)
         return work.call(_run_portable, a.data, a.scales, wide, with_aligned_rows(b.data), b.scales, bias, out, static)
     task = describe(request, a, out)
     config, problem = request.config or choose(task, out.device), task.problem
@@ -58,9 +58,16 @@ def launch(
         blocks = min(blocks, request.multiprocessors * plan.resident)
     elif blocks > _MAX_CLUSTERS:
         raise ValueError(f"config splits K, which is for at most {_MAX_CLUSTERS} tiles, but there are {blocks}")
-    scan = work.empty(out, (VERDICTS // 4 + a.data.shape[0],), torch.float32) if plan.folds else None
+    scan = None
+    if plan.folds:
+        a, scan = a.quantised(work), work.empty(out, (VERDICTS // 4 + a.data.shape[0],), torch.float32)
+    wide = None if plan.vector else _wide(request, a, work)
     spill = work.empty(out, (blocks * plan.splits * plan.rows * plan.tokens,), torch.float32) if plan.long else None
-    work.call(_run_hopper, a.data, a.scales, wide, scan, *b, bias, out, spill, blocks, (a.format, plan))
+    work.call(_run_hopper, a.data, a.scales, wide, scan, *b, bias, out, spill, request.k, blocks, (a.format, plan))
+
+
+def _wide(request: Request, a: Activations, work: Work) -> torch.Tensor | None:
+    return None if a.is_bf16 else work.empty(a.data, (a.planes, a.data.shape[0], request.k), torch.bfloat16)
 
 
 def describe(request: Request, a: Activations, out: torch.Tensor) -> GemmTask:
@@ -72,11 +79,11 @@ def describe(request: Request, a: Activations, out: torch.Tensor) -> GemmTask:
     )
 
 
-def _widened(data: Any, scales: Any, format: str | None, wide: Any, batch: Any, *fold: Any) -> Any:
+def _widened(narrow: Narrow, wide: Any, batch: Any, *fold: Any) -> Any:
     """Trace the widening, and return the activations as bf16 (M, K, planes * batch)."""
     if wide is not None:
-        launch_widen(data, scales, FORMATS[format] if format else None, wide, *fold)
-    planes, matrix = (1, data) if wide is None else (1 if format else 2, wide[0, None, None])
+        launch_widen(narrow, wide, *fold)
+    planes, matrix = (1, narrow.data) if wide is None else (narrow.planes, wide[0, None, None])
     (total, k), step = matrix.shape.unpack(), matrix.stride[0].unpack()
     m = total // batch
     return fx.get_iter(matrix).view(fx.make_layout((m, k, planes * batch), (step, 1, fx.Int64(m) * step)))
@@ -86,12 +93,13 @@ def _widened(data: Any, scales: Any, format: str | None, wide: Any, batch: Any, 
 def _run_portable(
     data: Any, scales: Any, wide: Any, b_data: Any, b_scales: Any, bias: Any, out: Any, static: fx.Constexpr[tuple]
 ) -> None:
-    format, planes, weights, atom, shuffled = static
+    format, weights, atom, shuffled = static
+    narrow = Narrow(data, scales, FORMATS[format] if format else None)
     if shuffled:
         b_data, b_scales = _gfx950.data_view(b_data), _gfx950.scale_view(b_scales)
-    activations = _widened(data, scales, format, wide, out.shape[0].unpack())
+    activations = _widened(narrow, wide, out.shape[0].unpack())
     b, k = Encoded(b_data, b_scales, FORMATS[weights]), activations.shape[1].unpack()
-    launch_portable(atom, activations, planes, b, k, bias, out)
+    launch_portable(atom, activations, 1 if wide is None else narrow.planes, b, k, bias, out)
 
 
 @flyc.jit
@@ -106,6 +114,7 @@ def _run_hopper(
     bias: Any,
     out: Any,
     spill: Any,
+    k: fx.Int32,
     blocks: fx.Int32,
     static: fx.Constexpr[tuple[str | None, Plan]],
 ) -> None:
@@ -115,8 +124,9 @@ def _run_hopper(
         verdicts = fx.recast_iter(fx.Uint8, fx.get_iter(scan)).view(fx.make_layout(VERDICTS, 1))
         factors = (fx.get_iter(scan) + VERDICTS // 4).view(fx.make_layout(data.shape[0], 1))
         launch_scan(data, scales, FORMATS[str(format)], factors, verdicts, row_verdicts)
-    activations = _widened(data, scales, format, wide, batch, factors, verdicts)
+    narrow = Narrow(data, scales, FORMATS[format] if format else None)
+    activations = narrow if plan.vector else _widened(narrow, wide, batch, factors, verdicts)
     (_, slabs, *rest), strides = packets.shape.unpack(), packets.stride.unpack()
     stacked = fx.get_iter(packets).view(fx.make_layout((batch * slabs, *rest), strides[1:]))
     output = Output(fx.select(out, (2, 1, 0)), None, bias, row_factors, factors)
-    launch_hopper(plan, activations, stacked, output, verdicts, spill, blocks)
+    launch_hopper(plan, activations, k, stacked, output, verdicts, spill, blocks)

@@ -1,6 +1,7 @@
 """The consumers' loops over K: decode weights in registers, and multiply them by the activations in the ring.
 
 ``sums`` is (value, slab). Each loop takes ``count`` stages from the position ``state``, and returns the next position.
+Both start on the stage *ahead* before they are done with the present one. The last stage is its own stage ahead.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import flydsl.compiler as flyc
 import flydsl.expr as fx
 from flydsl.expr import nvvm
 
-from ._packing import PACKET_K, SLAB, bf16_tables, table_origin
+from ._packing import PACKET_K, SLAB, Packet, bf16_tables, table_origin
 from ._plan import LONG_K
 from ._ring import Ring
 
@@ -38,16 +39,21 @@ def multiply_bf16(sums: Any, ring: Ring, state: Any, count: Any) -> Any:
     if count <= 0:  # with no wgmma on the way to the last wait, ptxas would serialise them all
         return state
     previous, tables = state, bf16_tables()
+    pipeline.wait(state)
+    first = ring.read(state.stage, *packets[0])
     for k in range(count):
-        pipeline.wait(state)
-        loaded = {place: ring.read(state.stage, *place) for place in packets}
+        ahead = pipeline.next(state) if k + 1 < count else state
+        loaded = {packets[0]: first} | {place: ring.read(state.stage, *place) for place in packets[1:]}
         for turn, ((packet, slab), blocks) in enumerate(itertools.product(packets, groups)):
             fragment = fragments[turn % 2]
             acc = fx.append(fx.group(sums[None, slab], 0, -1), fx.make_layout(1, 0), n=3)
             _fill(fragment, [register for block in blocks for register in loaded[packet, slab].to_bf16(block, tables)])
+            if turn == len(packets) * len(groups) - 1:
+                pipeline.wait(ahead)
+                first = ring.read(ahead.stage, *packets[0])
             nvvm.wgmma_fence()
             for plane in fx.range_constexpr(plan.planes):
-                panel = tCsB[None, None, None, packet * plan.planes + plane, state.stage]
+                panel = tCsB[None, None, None, packet * plan.planes + plane, k if plan.vector else state.stage]
                 steps = fx.logical_divide(panel, (None, None, 2 * len(blocks)))[None, None, (None, blocks[0])]
                 fx.gemm(mma, acc, fragment, steps, acc)
             nvvm.wgmma_commit()
@@ -77,31 +83,68 @@ def multiply_bf16_long(sums: Any, ring: Ring, state: Any, count: Any, spill: Any
 
 @flyc.jit
 def multiply_e4m3(sums: Any, ring: Ring, state: Any, count: Any, factors: list[list[Any]]) -> Any:
-    """Each panel is summed afresh and then added to ``sums``. Meanwhile another warpgroup has the tensor cores."""
-    plan, pipeline = ring.plan, ring.pipeline
-    chunks = plan.tokens // plan.chunk
-    mma = warpgroup_mma(plan.chunk, fx.Float8E4M3FN)
-    tCsB = mma.partition_B(ring.panels(fx.Float8E4M3FN))  # (V, chunk, k32, panel, stage)
-    fragment, partial = mma.make_fragment_A((SLAB, 2 * PACKET_K)), mma.make_fragment_C((SLAB, plan.chunk))
-    totals = fx.logical_divide(sums, (fx.size(partial), None))  # ((value, chunk), slab)
-    origins = [[table_origin(factor) for factor in rows] for rows in factors]
-    for _ in range(count):
-        pipeline.wait(state)
-        for panel, slab in itertools.product(fx.range_constexpr(plan.panels), fx.range_constexpr(plan.slabs)):
-            packets = [ring.read(state.stage, 2 * panel + i, slab) for i in range(2)]
-            _fill(
-                fragment,
-                [register for p in packets for block in range(2) for register in p.to_e4m3(block, origins[slab])],
-            )
+    """Each panel is summed afresh, while the next one's weights are decoded, and is then added to ``sums``.
+
+    During that addition another warpgroup has the tensor cores.
+    """
+    loop, pipeline = _FoldedLoop(sums, ring, factors), ring.pipeline
+    laps = 1 + len(loop.turns) % 2  # after which the two fragments are back in their places
+    if count <= 0:
+        return state
+    pipeline.wait(state)
+    loop.decode(0, loop.read(0, state.stage, range(2)))
+    for k in range(0, count, laps):
+        for lap in fx.range_constexpr(laps):
+            if lap == 0 or k + lap < count:
+                after = pipeline.next(state)
+                loop.multiply(lap, state, after if k + lap + 1 < count else state)
+                state = after
+    return state
+
+
+class _FoldedLoop:
+    """A *turn* is a panel times a slab. Turns are counted on through the laps, and use two fragments alternately."""
+
+    def __init__(self, sums: Any, ring: Ring, factors: list[list[Any]]) -> None:
+        plan, self._sums, self._ring = ring.plan, sums, ring
+        self.turns = list(itertools.product(range(plan.panels), range(plan.slabs)))
+        self._mma = mma = warpgroup_mma(plan.chunk, fx.Float8E4M3FN)
+        self._tCsB = mma.partition_B(ring.panels(fx.Float8E4M3FN))  # (V, chunk, k32, panel, stage)
+        self._fragments = [mma.make_fragment_A((SLAB, 2 * PACKET_K)) for _ in range(2)]
+        self._partial = mma.make_fragment_C((SLAB, plan.chunk))
+        self._origins = [[table_origin(factor) for factor in rows] for rows in factors]
+
+    def read(self, turn: int, stage: Any, which: range) -> dict[int, Packet]:
+        """Some of a turn's two packets."""
+        panel, slab = self.turns[turn % len(self.turns)]
+        return {i: self._ring.read(stage, 2 * panel + i, slab) for i in which}
+
+    def decode(self, turn: int, packets: dict[int, Packet]) -> None:
+        fragment, origins = self._fragments[turn % 2], self._origins[turn % len(self._origins)]
+        for i, packet in packets.items():
+            half = fx.logical_divide(fragment, (None, None, 2))[None, None, (None, i)]
+            _fill(half, [register for block in range(2) for register in packet.to_e4m3(block, origins)])
+        nvvm.schedule_fence(fragment)
+
+    @flyc.jit
+    def multiply(self, lap: int, state: Any, ahead: Any) -> None:
+        """One stage, with the first turn of the stage ``ahead`` decoded on the way."""
+        plan, pipeline, partial = self._ring.plan, self._ring.pipeline, self._partial
+        chunks, totals = plan.tokens // plan.chunk, fx.logical_divide(self._sums, (fx.size(partial), None))
+        for turn, (panel, slab) in enumerate(self.turns, lap * len(self.turns)):
+            is_last = (panel, slab) == self.turns[-1]
+            if is_last:
+                pipeline.wait(ahead)
             for chunk in fx.range_constexpr(chunks):
-                tokens = fx.logical_divide(tCsB, (None, 1))[None, (None, chunk), None, panel, state.stage]
-                nvvm.wgmma_fence(sums)
-                fx.gemm(mma, partial, fragment, tokens, partial, accumulate=False)
+                packets = self.read(turn + 1, (ahead if is_last else state).stage, range(chunk, 2, chunks))
+                tokens = fx.logical_divide(self._tCsB, (None, 1))[None, (None, chunk), None, panel, state.stage]
+                nvvm.wgmma_fence(self._sums)
+                fx.gemm(self._mma, partial, self._fragments[turn % 2], tokens, partial, accumulate=False)
                 nvvm.wgmma_commit()
+                nvvm.schedule_fence()
+                self.decode(turn + 1, packets)
                 nvvm.wgmma_wait(0)
-                if (panel, slab, chunk) == (plan.panels - 1, plan.slabs - 1, chunks - 1) and fx.lane_id() == 0:
+                if is_last and chunk == chunks - 1 and fx.lane_id() == 0:
                     pipeline.release(state)
                 total = totals[(None, chunk), slab]
                 total.store(total.load() + partial.load())
-        state = pipeline.next(state)
-    return state

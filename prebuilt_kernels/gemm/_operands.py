@@ -44,13 +44,16 @@ class Activations(NamedTuple):
         scales = None if self.scales is None else self.scales[batches, rows]
         return Activations(self.data[batches, rows], scales, self.format)
 
-    def flat(self, work: Work = DIRECT) -> Activations:
-        """As ``[batch * M, ...]``, quantised if it is to be, and with aligned rows."""
-        data = self.data.flatten(0, 1)
-        if self.format and self.scales is None:
-            return Activations(*quantize(data, self.format, "floor", work), self.format)
+    def flat(self) -> Activations:
+        """As ``[batch * M, ...]``, with aligned rows."""
         scales = None if self.scales is None else self.scales.flatten(0, 1)
-        return Activations(with_aligned_rows(data), scales, self.format)
+        return Activations(with_aligned_rows(self.data.flatten(0, 1)), scales, self.format)
+
+    def quantised(self, work: Work = DIRECT) -> Activations:
+        """For kernels that read codes. Widening rounds the values by itself."""
+        if self.format and self.scales is None:
+            return Activations(*quantize(self.data, self.format, "floor", work), self.format)
+        return self
 
 
 class Plain(NamedTuple):

@@ -27,7 +27,7 @@ from ..mx._formats import BLOCK, FORMATS, Format
 from ._fold import headroom, top_scale
 
 SLAB, PACKET_K, WARPGROUP, LINE = 64, 64, 128, 128
-_SIGNS = fx.Int32(0x80808080)
+SIGNS = fx.Int32(0x80808080)
 # The eight fp4 magnitudes as bytes: the high and the low halves of their bf16 codes, and their e4m3 codes.
 _BF16_HIGH, _BF16_LOW, _E4M3 = (0x3F3F3F00, 0x40404040), (0xC0800000, 0xC0804000), (0x3C383000, 0x4C484440)
 _E4M3_BINADE = (0x08080800, 0x08080808)  # doubles each but zero
@@ -87,8 +87,7 @@ class Packet(NamedTuple):
         """The four registers of a block of fp4, folded. The scale goes into the table, and costs nothing per value."""
         rows = []
         for h, origin in enumerate(origins):
-            scale = nvvm.byte_permute(self.scales, 0, 0x4440 + 2 * block + h)
-            low, high = (start + scale * binade for start, binade in zip(origin, _E4M3_BINADE, strict=True))
+            low, high = e4m3_table(origin, nvvm.byte_permute(self.scales, 0, 0x4440 + 2 * block + h))
             rows.append(
                 [nvvm.byte_permute(low, high, quad) | signs for quad, signs in _quads(self.words[2 * block + h])]
             )
@@ -107,10 +106,15 @@ def table_origin(factor: Any) -> list[Any]:
     return [exponent * binade + table for table, binade in zip(_E4M3, _E4M3_BINADE, strict=True)]
 
 
+def e4m3_table(origin: list[Any], scale: Any) -> list[Any]:
+    """The two words that a byte permute looks a block's magnitudes up in. Zero stays zero under any scale."""
+    return [start + scale * binade for start, binade in zip(origin, _E4M3_BINADE, strict=True)]
+
+
 def _quads(word: Any) -> list[tuple[Any, Any]]:
     """For each four fp4 values of a word: a byte permute's selector, and their signs as the top bits of bytes."""
     magnitudes = word & 0x77777777
-    return [(magnitudes, word & _SIGNS), (fx.shrui(magnitudes, 16), word << 4 & _SIGNS)]
+    return [(magnitudes, word & SIGNS), (fx.shrui(magnitudes, 16), word << 4 & SIGNS)]
 
 
 @flyc.kernel

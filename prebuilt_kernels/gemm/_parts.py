@@ -38,9 +38,9 @@ def _by_tokens(
 ) -> None:
     (batch, m, _), row_bytes = out.shape, a.row_workspace(request.k)
     if batch * m * row_bytes <= ACTIVATION_BYTES:
-        return launch(request, a.flat(work), b, bias, out, work)
+        return launch(request, a.flat(), b, bias, out, work)
     for batches, rows in _slices(batch, m, row_bytes, ACTIVATION_BYTES):
-        launch(request, a.part(batches, rows).flat(work), b.part(batches), bias, out[batches, rows], work)
+        launch(request, a.part(batches, rows).flat(), b.part(batches), bias, out[batches, rows], work)
 
 
 def _slices(batch: int, rows: int, row_bytes: int, budget: int) -> Iterator[tuple[slice, slice]]:

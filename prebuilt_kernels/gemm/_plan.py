@@ -10,12 +10,14 @@ from ._packing import LINE, SLAB, WARPGROUP, packet_lines
 SHARED_BYTES = 227 * 1024
 _RESERVED = 2048  # for barriers and alignment, and the 1 KiB that the driver keeps for each block
 LONG_K = 16384  # the tensor cores' f32 sums round toward zero; this many values should lose under 2e-4
+VECTOR_VALUES = 16384  # that a block has room for, of a single token
 
 
 class Plan(NamedTuple):
     """A block multiplies ``warpgroups * slabs`` slabs of weights by ``tokens`` rows of activations.
 
     A stage of the ring holds ``panels`` *panels* of activations, each 128 bytes of K wide, and the weights for them.
+    A single token may instead stay in shared memory throughout, as a *vector* that the block widens for itself.
     """
 
     tokens: int
@@ -29,6 +31,7 @@ class Plan(NamedTuple):
     folds: bool  # whether the fp8 loop is there beside the bf16 one
     long: bool  # whether a block's share of K may exceed LONG_K
     staged_bytes: int  # of an output element, if the output goes through shared memory and TMA; else 0
+    vector: bool = False
 
     @property
     def form(self) -> Format:
@@ -49,7 +52,12 @@ class Plan(NamedTuple):
 
     @property
     def panel_bytes(self) -> int:
-        return self.tokens * LINE
+        return 0 if self.vector else self.tokens * LINE
+
+    @property
+    def vector_bytes(self) -> int:
+        """Each plane is followed by a line of padding."""
+        return self.vector * (2 * VECTOR_VALUES + self.planes * LINE)
 
     @property
     def box_bytes(self) -> int:
@@ -72,7 +80,8 @@ class Plan(NamedTuple):
 
     @property
     def stages(self) -> int:
-        return min(16, (SHARED_BYTES // self.resident - _RESERVED - self.epilogue_bytes) // self.stage_bytes)
+        room = SHARED_BYTES // self.resident - _RESERVED - self.epilogue_bytes - self.vector_bytes
+        return min(16, room // self.stage_bytes)
 
     @property
     def ring_bytes(self) -> int:
@@ -80,26 +89,33 @@ class Plan(NamedTuple):
         return max(self.stages * self.stage_bytes, 4 * self.rows * self.tokens * (self.splits > 1))
 
     @property
-    def sum_registers(self) -> int:
-        """Of a consumer thread: its sums, and the partial sums of the fp8 loop."""
-        return self.tokens // 2 * self.slabs + self.folds * self.chunk // 2
-
-    @property
-    def chunk(self) -> int:
-        """The tokens in one fp8 instruction."""
-        return self.tokens if self.tokens <= 128 else self.tokens // 2
-
-    @property
     def consumer_registers(self) -> int | None:
         """What each consumer thread takes from the producer's warpgroup, where an even share would not do."""
-        return {2: 240, 3: 160}.get(self.warpgroups) if self.sum_registers >= 96 and self.resident == 1 else None
-
-    @property
-    def fits_registers(self) -> bool:
-        warps_on_a_scheduler = -(-self.resident * self.threads // WARPGROUP)
-        at_launch = min(255, 512 // warps_on_a_scheduler)  # to ptxas, one instruction cannot use more
-        return self.sum_registers + 32 <= (self.consumer_registers or at_launch) and self.tokens // 2 + 32 <= at_launch
+        crowded = self.tokens // 2 * (self.slabs + self.folds) >= 96
+        return {2: 240, 3: 160}.get(self.warpgroups) if crowded and self.resident == 1 else None
 
     @property
     def threads(self) -> int:
         return self.consumers + (WARPGROUP if self.consumer_registers else 32)
+
+    @property
+    def _launch_registers(self) -> int:
+        warps_on_a_scheduler = -(-self.resident * self.threads // WARPGROUP)
+        return min(255, 512 // warps_on_a_scheduler)
+
+    @property
+    def _spare_registers(self) -> int:
+        """Of a consumer thread, beside its sums, its two fragments of weights, and addresses."""
+        taken = self.tokens // 2 * self.slabs + (48 if self.folds else 32)
+        return (self.consumer_registers or self._launch_registers) - taken
+
+    @property
+    def chunk(self) -> int:
+        """The tokens in one fp8 instruction, whose partial sums take registers of their own."""
+        roomy = self.tokens <= 128 and self.tokens // 2 + 16 <= self._spare_registers
+        return self.tokens if roomy or self.tokens == 8 else self.tokens // 2
+
+    @property
+    def fits_registers(self) -> bool:
+        """To ptxas, one instruction cannot use more than a thread has at its launch."""
+        return self.folds * self.chunk // 2 <= self._spare_registers and self.tokens // 2 + 32 <= self._launch_registers

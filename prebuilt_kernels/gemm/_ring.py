@@ -7,7 +7,7 @@ from typing import Any
 import flydsl.expr as fx
 from flydsl.expr import nvvm
 
-from ._packing import LINE, WARPGROUP, Packet, packet_lines
+from ._packing import LINE, PACKET_K, WARPGROUP, Packet, packet_lines
 from ._plan import Plan
 
 
@@ -28,11 +28,22 @@ class Ring:
         self.plan = plan
         self.memory = fx.get_iter(fx.make_smem_tensor(plan.ring_bytes, fx.Uint8, alignment=1024))
         self.staging = fx.get_iter(fx.make_smem_tensor(plan.epilogue_bytes, fx.Uint8, alignment=1024))
+        if plan.vector:
+            shape = plan.vector_bytes // 2 // plan.planes, plan.planes
+            self.vector = fx.make_smem_tensor(shape, fx.BFloat16, alignment=LINE)
         self.gathered = nvvm.Mbarrier.allocate()  # for the epilogue of a split tile
         self.pipeline = nvvm.Pipeline(plan.stages, releases=plan.consumers // 32)
 
     def panels(self, dtype: Any) -> Any:
-        """The activations, as (token, k, panel, stage)."""
+        """The activations, as (token, k, panel, stage).
+
+        Of a vector, the last mode is the step along K. Its seven other tokens are the same values, shifted: the
+        tensor cores want eight rows 16 bytes apart, and what they make of those is never stored.
+        """
+        if self.plan.vector:
+            packets, pitch = self.plan.packets(False), self.vector.shape[0].unpack()
+            shape = 8, PACKET_K, (self.plan.planes, packets), pitch // (packets * PACKET_K)
+            return fx.get_iter(self.vector).view(fx.make_layout(shape, (8, 1, (pitch, PACKET_K), packets * PACKET_K)))
         return fx.make_view(
             fx.recast_iter(dtype, self.memory), panel_layout(self.plan, dtype, self.plan.panels, self.plan.stages)
         )

@@ -21,7 +21,7 @@ from ._weights import default_kernel, preshuffle
 _TOKENS = (8, 16, 32, 64, 96, 128, 192, 256)
 # (tile_n, warpgroups, blocks_per_sm), for tiles of few tokens and of many
 _NARROW = ((64, 1, 2), (64, 1, 3), (128, 2, 1), (128, 2, 2), (192, 3, 1))
-_WIDE = ((64, 1, 2), (128, 2, 1), (192, 3, 1), (256, 2, 1))
+_WIDE = ((64, 1, 1), (64, 1, 2), (128, 2, 1), (192, 3, 1), (256, 2, 1))
 _SPLITS = (2, 3, 4, 6, 8)
 _FLOATS = {"bf16": torch.bfloat16, "f16": torch.float16}
 
@@ -44,7 +44,8 @@ class GemmTask(NamedTuple):
     def problem(self) -> Problem:
         may_fold = not self.exact and self.b == "fp4" and self.a in ("fp4", "fp6")
         staged_bytes = {"16-bit": 2, "f32": 4, "narrow": 0}[self.out]
-        return Problem(*self[:4], self.b, 1 + (self.a == "f16"), may_fold, staged_bytes)
+        lone_token = self.a != "bf16" and self.batch == self.m == 1
+        return Problem(*self[:4], self.b, 1 + (self.a == "f16"), may_fold, staged_bytes, lone_token)
 
     @property
     def kind(self) -> str:

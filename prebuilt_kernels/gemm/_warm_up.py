@@ -33,7 +33,8 @@ def warm_up_gemm(a: MXTensor | torch.Tensor, b: MXTensor | PreshuffledWeight, **
         batch = b.shape[0] if len(b.shape) == 3 else 1
         task = describe(request, activations, out.reshape(batch, -1, out.shape[-1]))
         leading = task.m // a.shape[-2]  # axes of a that join M
-        sizes = {choose(task._replace(m=leading * m), out.device): m for m in range(1, a.shape[-2] + 1)}
+        tasks = {m: task._replace(m=leading * m) for m in range(1, a.shape[-2] + 1)}
+        sizes = {(choose(each, out.device), each.problem.lone_token): m for m, each in tasks.items()}
         for m in sizes.values():
             rows = (..., slice(m), slice(None))
             part = MXTensor(a.data[rows], a.scales[rows], a.dtype) if isinstance(a, MXTensor) else a[rows]

@@ -16,14 +16,14 @@ HALF = BLOCK // 2  # the values that one thread decodes: few enough that a warp'
 BOTH = 0x10001  # multiplies a 16-bit pattern into both halves of a word
 
 
-def _first_byte(half: Any, form: Format) -> Any:
+def first_byte(half: Any, form: Format) -> Any:
     return half // 2 * form.block_bytes + half % 2 * (HALF * form.bits // 8)
 
 
 def load_half_block(row: Any, half: Any, form: Format) -> Any:
     """The words that hold values ``16 * half`` and on, from the 16-byte aligned pointer to a row."""
     nbytes = HALF * form.bits // 8
-    start = row + _first_byte(half, form)
+    start = row + first_byte(half, form)
     return fx.recast_iter(fx.Int32, start).aligned(nbytes & -nbytes).load(fx.T.vec(nbytes // 4, fx.Int32))
 
 
@@ -56,5 +56,5 @@ def power_of_two(scale: Any) -> Any:
 def decode_half_block(data: Any, scales: Any, row: Any, half: Any, form: Format) -> Any:
     """Values ``16 * half`` and on of a row of an MX matrix, as bf16. They are exact wherever they are normal."""
     line = data[row, None]  # its blocks need not be adjacent
-    words = load_half_block(fx.get_iter(line) + fx.crd2idx(_first_byte(half, form), line.layout), 0, form)
+    words = load_half_block(fx.get_iter(line) + fx.crd2idx(first_byte(half, form), line.layout), 0, form)
     return unbias(place(words, form), form) * power_of_two(scales[row, half // 2])

@@ -10,8 +10,10 @@ import torch
 import flydsl.compiler as flyc
 import flydsl.expr as fx
 
+from .._overlap import launch_overlapped, wait_for_inputs
 from .._replay import DIRECT, Work
 from .._tensors import VECTOR_BYTES, with_aligned_rows
+from ._decode import power_of_two
 from ._formats import BLOCK, FORMATS, NAN_SCALE, SCALE_BIAS, Format
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -38,7 +40,7 @@ def _quantize(
     x: fx.Tensor, data: fx.Tensor, scales: fx.Tensor, dtype: fx.Constexpr[str], rounding: fx.Constexpr[str]
 ) -> None:
     grid = fx.ceildiv(fx.size(scales).unpack(), _THREADS)
-    quantize_kernel(x, data, scales, FORMATS[dtype], rounding).launch(grid=grid, block=_THREADS)
+    launch_overlapped(quantize_kernel(x, data, scales, FORMATS[dtype], rounding), grid=grid, block=_THREADS)
 
 
 @flyc.kernel
@@ -49,15 +51,35 @@ def quantize_kernel(x: Any, data: Any, scales: Any, form: Format, rounding: str)
         return
     row, block = divmod(index, x.shape[1] // BLOCK)
     source = fx.get_iter(x[row, None]) + block * BLOCK
-    values = source.aligned(VECTOR_BYTES).load(fx.T.vec(BLOCK, x.dtype))
-    values = values.to(fx.Float64 if x.dtype is fx.Float64 else fx.Float32)
-    amax = fx.max(*abs(values))
-    scale = fx.isfinite(amax).select(_scale(amax, form, rounding), NAN_SCALE)
-    inverse = (fx.Int64(1023 + SCALE_BIAS - scale) << 52).bitcast(fx.Float64).to(values.dtype)
-    scaled = (scale == NAN_SCALE).select(0.0, fx.clampf(values * inverse, -form.largest, form.largest))
+    wait_for_inputs()
+    values = load_floats(source, BLOCK)
+    scale, scaled = _scaled(values, fx.max(*abs(values)), form, rounding)
     target = fx.recast_iter(fx.Int32, fx.get_iter(data) + fx.Int64(index) * form.block_bytes)
     target.aligned(VECTOR_BYTES).store(_pack(scaled.to(form.element), form))
     scales[index] = scale
+
+
+def round_to_format(values: Any, others: Any, form: Format) -> Any:
+    """As bf16, what the OCP rule makes of ``values``, in a block with ``others``."""
+    scale, scaled = _scaled(values, fx.max(*abs(values), *abs(others)), form, "floor")
+    bits, fraction = (fx.Int64, 52) if values.dtype is fx.Float64 else (fx.Int32, 23)
+    # Adding a float whose last place is the format's spacing rounds to that spacing, with no codes made on the way.
+    binade = fx.maxnumf(abs(scaled), 2.0 ** (1 - form.bias)).bitcast(bits) >> fraction << fraction
+    magic = binade.bitcast(values.dtype) * (1.5 * 2.0 ** (fraction - form.fraction_bits))
+    return (scaled + magic - magic).to(fx.Float32).to(fx.BFloat16) * power_of_two(scale)
+
+
+def load_floats(pointer: Any, count: int) -> Any:
+    """From a 16-byte aligned address, as f32 or wider."""
+    values = pointer.aligned(VECTOR_BYTES).load(fx.T.vec(count, pointer.dtype))
+    return values.to(fx.Float64 if pointer.dtype is fx.Float64 else fx.Float32)
+
+
+def _scaled(values: Any, amax: Any, form: Format, rounding: str) -> tuple[Any, Any]:
+    """The scale byte of a block whose largest magnitude is ``amax``; and ``values`` over that scale, saturated."""
+    scale = fx.isfinite(amax).select(_scale(amax, form, rounding), NAN_SCALE)
+    inverse = (fx.Int64(1023 + SCALE_BIAS - scale) << 52).bitcast(fx.Float64).to(values.dtype)
+    return scale, (scale == NAN_SCALE).select(0.0, fx.clampf(values * inverse, -form.largest, form.largest))
 
 
 def _scale(amax: Any, form: Format, rounding: str) -> Any:

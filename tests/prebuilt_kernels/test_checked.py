@@ -86,6 +86,7 @@ CASES = {
         on("sm_90a", multiply, "f16", 200, 392, 544, tile_m=96),
         on("sm_90a", multiply, "fp4", 16, 136, 544, tile_m=16, split_k=2, wide_stores=False),
         on("sm_90a", multiply, "bf16", 16, 136, 544, tile_m=16, split_k=2, wide_stores=False),
+        on("sm_90a", multiply, "fp4", 1, 136, 2848, tile_m=8, stage_k=256, fold=False),  # one kernel
         on("sm_90a", multiply, "bf16", 8, 128, 16672, tile_m=8),  # its sums spill
         on("sm_90a", multiply, "fp4", 35, 136, 160, kernel="mma"),
         on("sm_90a", multiply, "fp4", 35, 136, 160, kernel="fma"),

@@ -1,5 +1,7 @@
 """launch_gemm's kernels, each path at sizes that are ragged on every side."""
 
+import re
+
 import pytest
 import torch
 
@@ -27,6 +29,7 @@ def test_the_default_config(device, a, b, m):
         ("fp4", torch.bfloat16, {"tile_m": 256}),
         ("fp6", torch.float16, {"tile_m": 192, "split_k": 2}),
         ("fp4", torch.float32, {"tile_m": 128, "tile_n": 256, "split_k": 3}),
+        ("fp4", torch.float32, {"tile_m": 128, "tile_n": 192, "warpgroups": 3}),  # too few registers for whole chunks
         ("fp4", torch.bfloat16, {"tile_m": 96, "stage_k": 128, "wide_stores": False}),
         ("fp6", torch.bfloat16, {"tile_m": 8, "tile_n": 64, "warpgroups": 1, "split_k": 8, "stage_k": 256}),
         ("fp8", torch.bfloat16, {"tile_m": 16, "stage_k": 256, "blocks_per_sm": 2}),
@@ -37,6 +40,22 @@ def test_hopper_configs_with_a_batch_and_a_bias(hopper, a, out_dtype, settings):
     a, b = operands(2 * settings["tile_m"] + 3, 264, 544, a, device=hopper, batch=(2,))
     bias = normal(2, 264, device=hopper).T[:, 0].to(out_dtype) * 30
     check(a, preshuffle(b), bound=TIGHT, out_dtype=out_dtype, bias=bias, config=GemmConfig(**settings))
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "k", "settings", "kernels"),
+    [
+        ("fp4", "fp4", 2848, {"stage_k": 256, "split_k": 3}, 1),
+        ("fp6", "fp8", 96, {"stage_k": 128, "split_k": 2}, 1),  # one block has no share of K
+        ("fp8", "fp4", 16384, {}, 1),
+        ("f16", "fp4", 8160, {"stage_k": 128, "blocks_per_sm": 2}, 1),
+        ("f16", "fp4", 8224, {"stage_k": 128, "blocks_per_sm": 2}, 2),
+    ],
+)
+def test_one_token_takes_one_kernel_if_it_fits_in_shared_memory(hopper, a, b, k, settings, kernels, dumped):
+    a, b = operands(1, 648, k, a, b, device=hopper)
+    check(a, preshuffle(b), bound=4 * TIGHT, config=GemmConfig(tile_m=8, fold=False, **settings))
+    assert dumped("hopper_kernel").count(".entry") == kernels
 
 
 @pytest.mark.parametrize(("kernel", "a", "b"), [("mma", "fp4", "fp4"), ("mma", "f16", "fp8"), ("fma", "fp6", "fp4")])
@@ -59,6 +78,8 @@ def test_the_hopper_kernel_uses_both_tensor_core_types_and_stores_by_tma(hopper,
     ptx = dumped("hopper_kernel")
     for instruction in ("k32.f32.e4m3.e4m3", "k16.f32.bf16.bf16", "stmatrix", "cp.async.bulk.tensor.3d.global.shared"):
         assert instruction in ptx
+    overlapped = re.findall(r"(?s)wgmma.commit_group(.*?)wgmma.wait_group", ptx)
+    assert any(re.search(r"(?s)pmevent.*prmt.*pmevent", between) for between in overlapped), "no decoding is fenced in"
 
 
 @pytest.mark.parametrize(("n", "k", "pad"), [(1, 32, 8), (65, 2880, 8), (64, 64, 1)])

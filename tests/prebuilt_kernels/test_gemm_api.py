@@ -19,6 +19,24 @@ def test_a_dtype_quantises_first(device, dtype):
 
 
 @pytest.mark.parametrize(
+    ("dtype", "floats", "rows"),
+    [("fp4", torch.bfloat16, 1), ("fp4", torch.float64, 9), ("fp6", torch.float16, 9), ("fp8", torch.float32, 9)],
+)
+def test_a_dtype_gives_the_very_values_of_quantize_mx(device, dtype, floats, rows):
+    """Times the identity: ties, their neighbours, values that saturate or vanish, and rows with NaN and Inf."""
+    ties = torch.arange(-512, 512, device=device, dtype=floats) / 64
+    x = ties[torch.randperm(1024, generator=torch.Generator().manual_seed(0))].repeat(9, 1)
+    for row, direction in ((1, torch.inf), (2, -torch.inf)):
+        x[row] = x[row].nextafter(torch.full_like(ties, direction))
+    x[3:7] *= torch.exp2((6 * normal(4, 1024, device=device)).clamp(-12, 12).round()).to(floats)
+    x[3, :32], x[7, 40], x[8, 63] = 0, torch.nan, torch.inf
+    identity = encode(torch.eye(1024, device=device), "fp4")
+    out = launch_gemm(x[:rows], identity, a_dtype=dtype, out_dtype=torch.float32, exact=True)
+    assert torch.equal(out[:7].double(), exactly(quantize_mx(x[:rows], dtype))[:7])
+    assert out[7:].isnan().all()
+
+
+@pytest.mark.parametrize(
     ("a_batch", "b_batch"), [((2, 3), ()), ((), (3,)), ((1,), (3,)), ((3,), (1,)), ((2, 3), (3,)), ((), (1,))]
 )
 def test_batches_broadcast_as_in_matmul(device, a_batch, b_batch):
@@ -172,7 +190,7 @@ def test_bad_arguments_are_named_before_anything_is_written(arguments, error, me
 
 
 def test_after_a_warm_up_no_smaller_batch_compiles(device, monkeypatch):
-    x, b = normal(40, 256, device=device).bfloat16(), preshuffle(encode(normal(384, 256, device=device), "fp4"))
+    x, b = normal(40, 256, device=device).half(), preshuffle(encode(normal(384, 256, device=device), "fp4"))
     warm_up_gemm(x, b, out_dtype=torch.float16)
     monkeypatch.setenv("FLYDSL_RUNTIME_RUN_ONLY", "1")
     for m in (1, 8, 9, 23, 40):

@@ -17,8 +17,8 @@ from .tiling import MAX_PITCH, Tiling
 
 
 def takes(a: Activations, k: int) -> bool:
-    """Whether the kernel can read the flat ``a``: an MX matrix, whose tiles are within reach of 32-bit offsets."""
-    return a.format is not None and max(k, a.data.stride(0)) <= MAX_PITCH
+    """Whether the kernel can read the flat ``a``: MX data, whose tiles are within reach of 32-bit offsets."""
+    return a.format is not None and max(k, 0 if a.scales is None else a.data.stride(0)) <= MAX_PITCH
 
 
 def make_tiling(config: GemmConfig, a: str, b: str, wide: bool) -> Tiling:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import collections
 import contextlib
 import functools
 import itertools
@@ -97,12 +98,22 @@ def _load(task: Any) -> None:
         _compile(*code)
 
 
-def _record(task: Any, lock: Any) -> str:
-    _load(task)
-    with lock:
-        record = tune(task, GPU, "full")
-        torch.cuda.empty_cache()
-    return f"{task}: {record.times[record.candidates[0]] / record.times[record.winner]:.2f}x the default's speed"
+def _record(tasks: list[Any], lock: Any) -> None:
+    for task in tasks:
+        _load(task)
+        with lock:
+            record = tune(task, GPU, "full")
+            torch.cuda.empty_cache()
+        gain = record.times[record.candidates[0]] / record.times[record.winner]
+        print(f"{task}: {gain:.2f}x the default's speed", flush=True)
+
+
+def _alike(tasks: list[Any]) -> list[list[Any]]:
+    """Groups that have most of their code in common, which a process then loads once."""
+    groups = collections.defaultdict(list)
+    for task in tasks:
+        groups[task.kind, getattr(task, "m", None)].append(task)
+    return list(groups.values())
 
 
 class Search(NamedTuple):
@@ -155,17 +166,18 @@ def _report(operation: str, results: list[tuple[Any, tuple[float, Search, Search
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks tuning", description=__doc__)
     parser.add_argument("--record", action="store_true", help="instead, search the shapes that the lists are made from")
+    parser.add_argument("--operation", choices=("gemm", "attention"), help="by default, both")
     options = parser.parse_args(argv)
     if not torch.cuda.is_available():
         parser.error("this benchmark needs an NVIDIA GPU")
     print(torch.cuda.get_device_name())
-    tasks, context = SEEN if options.record else UNSEEN, multiprocessing.get_context("spawn")
+    tasks = [task for task in (SEEN if options.record else UNSEEN) if options.operation in (None, task.operation)]
+    context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, context.Pool() as pool:  # all cores compile, and one at a time has the GPU
         codes, lock = list(dict.fromkeys(code for task in tasks for code in _codes(task))), manager.Lock()
         compiling = dict(zip(codes, pool.starmap(_compile, codes, 1), strict=True))
         if options.record:
-            for line in pool.imap_unordered(functools.partial(_record, lock=lock), tasks):
-                print(line, flush=True)
+            pool.map(functools.partial(_record, lock=lock), _alike(tasks), 1)
             return print("Now run: python -m prebuilt_kernels.tune lists")
         print(
             "| Shape | Full, us | Default | Quick | Quick: configs, s timing + compiling | Full |\n" + "|---" * 6 + "|"

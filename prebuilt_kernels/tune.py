@@ -16,7 +16,7 @@ from flydsl.autotune import SavedResults
 from flydsl.runtime.device import device_properties, gpu_count
 
 from .attention._task import AttentionTask
-from .gemm._task import GemmTask
+from .gemm._task import GemmTask, output_kind
 from .mx._formats import BLOCK
 from .norm._checks import MAX_WIDTH
 from .norm._task import NormTask
@@ -82,8 +82,8 @@ def _tasks(options: argparse.Namespace) -> Iterator[tuple[str, Task]]:
     for sizes in options.shape:
         name = f"{options.operation} {'x'.join(map(str, sizes))}"
         if options.operation == "gemm":
-            (m, n, k), wide = sizes, options.out_dtype == "f32"
-            out = "narrow" if n % (4 if wide else 8) else "f32" if wide else "16-bit"
+            m, n, k = sizes
+            out = output_kind(n, 4 if options.out_dtype == "f32" else 2)
             yield name, GemmTask(1, m, n, k, options.a_dtype, options.b_dtype, out=out)
         elif options.operation == "attention":
             (batch, heads, kv_heads, length), cache = sizes, "fp8" if options.cache_dtype == "fp8" else "16-bit"

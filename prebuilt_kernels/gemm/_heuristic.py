@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from ._config import GemmConfig, Problem, make_plan, tiles
 from ._packing import LINE, PACKET_K, SLAB, packet_lines
+from ._space import splits, token_tiles
 
 # (tile_m, tile_n, blocks_per_sm), and stage_k for the bf16 loop and for the fp8 one
 _TILES = {
     (8, 64, 2): (256,), (16, 64, 2): (256,), (32, 64, 2): (256, 256), (64, 64, 2): (128, 128), (96, 128, 1): (128, 128),
-    (128, 64, 2): (64, 64), (128, 128, 1): (128, 128), (128, 192, 1): (64, 64), (192, 128, 1): (128, 128),
+    (128, 64, 1): (128, 128), (128, 128, 1): (128, 128), (128, 192, 1): (128, 128), (192, 128, 1): (128, 128),
     (256, 128, 1): (64, 64),
 }  # fmt: skip
-_SPLITS = (1, 2, 3, 4, 6, 8)
 
 
 class _Loop(NamedTuple):
@@ -28,17 +28,18 @@ class _Loop(NamedTuple):
 
 
 # In cycles of a multiprocessor: a least-squares fit to an H100's timings from `python -m benchmarks tuning --record`.
-_BF16, _FP8 = _Loop(258, 151, 1.74), _Loop(161, 97, 1.14)
-_SHARED_BYTES, _DRAM_BYTES = 237, 2040  # in a cycle: of activations into a multiprocessor, and of weights into all
-_LAUNCH, _SCAN, _TILE, _SPLIT, _EXCHANGE = 1500, 4000, 2080, 1040, 0.26  # the last for each output of a split tile
+_BF16, _FP8 = _Loop(119, 140, 1.78), _Loop(87, 95, 1.11)
+_SHARED_BYTES, _DRAM_BYTES = 229, 1670  # in a cycle: of activations into a multiprocessor, and of weights into all
+_LAUNCH, _SCAN, _TILE, _SPLIT, _EXCHANGE = 1850, 3570, 2090, 1450, 0.22  # the last for each output of a split tile
 _STRANDED = 0.1  # the share of multiprocessors that clusters of more than two leave without work
+_STARVED = 1.42  # how much longer a loop takes if the stage that it reads ahead is the only other one
 
 
-def candidates(problem: Problem, multiprocessors: int) -> Iterator[GemmConfig]:
+def _candidates(problem: Problem, multiprocessors: int) -> Iterator[GemmConfig]:
     for (tile_m, tile_n, resident), stage_ks in _TILES.items():
-        for split_k in _SPLITS:
-            if split_k == 1 or tiles(problem, tile_m, tile_n) * split_k <= 2 * multiprocessors:
-                for fold, stage_k in enumerate(stage_ks[: 1 + (problem.may_fold and problem.m > 16)]):
+        if tile_m in token_tiles(problem):
+            for split_k in splits(problem, tile_m, tile_n, multiprocessors * resident):
+                for fold, stage_k in enumerate(stage_ks[: 1 + problem.may_fold]):
                     yield _config(tile_m, tile_n, resident, max(64, stage_k // problem.planes), split_k, bool(fold))
 
 
@@ -61,14 +62,14 @@ def estimate(config: GemmConfig, problem: Problem, multiprocessors: int) -> floa
     loop, count = _FP8 if plan.folds else _BF16, tiles(problem, plan.tokens, plan.rows)
     usable = multiprocessors * (1 - _STRANDED * (plan.splits > 2))
     waves = math.ceil(count / max(1, int(plan.resident * usable) // plan.splits))
-    blocks = min(plan.resident, math.ceil(count * plan.splits / usable))  # on the busiest multiprocessor
 
     multiplying = loop.per_token * plan.tokens * plan.planes
     filling = plan.panel_bytes * (0.5 if plan.folds else plan.planes) / _SHARED_BYTES
-    step = blocks * (plan.rows // SLAB * math.hypot(multiplying, loop.unpacking) + filling)
+    # However few the blocks, they fill the first multiprocessors that the kernel before leaves.
+    step = plan.resident * (plan.rows // SLAB * math.hypot(multiplying, loop.unpacking) + filling)
     per_stage = plan.packets(plan.folds)
     steps = math.ceil(problem.k / (PACKET_K * per_stage * plan.splits)) * per_stage
-    tile = _TILE + steps * max(step, loop.waiting + multiplying)
+    tile = _TILE + steps * max(step, loop.waiting + multiplying) * (_STARVED if plan.stages == 2 else 1)
     tile += (_SPLIT + _EXCHANGE * plan.rows * plan.tokens) * (plan.splits > 1)
 
     packets = problem.batch * problem.n * problem.k / (SLAB * PACKET_K)
@@ -82,4 +83,4 @@ def choose_config(problem: Problem, multiprocessors: int) -> GemmConfig:
 
 @functools.lru_cache(maxsize=4096)
 def _choose(problem: Problem, multiprocessors: int) -> GemmConfig:
-    return min(candidates(problem, multiprocessors), key=lambda config: estimate(config, problem, multiprocessors))
+    return min(_candidates(problem, multiprocessors), key=lambda config: estimate(config, problem, multiprocessors))

@@ -10,7 +10,7 @@ import flydsl.compiler as flyc
 import flydsl.expr as fx
 
 from .._replay import DIRECT, Work
-from .._tensors import VECTOR_BYTES, has_aligned_rows, with_aligned_rows
+from .._tensors import has_aligned_rows, with_aligned_rows
 from ..mx._formats import FORMATS
 from ..tuning._choice import choose
 from . import _gfx950
@@ -21,7 +21,7 @@ from ._hopper import launch_hopper
 from ._operands import Activations, Packed, Shuffled, Weights
 from ._plan import Plan
 from ._portable import Encoded, launch_portable
-from ._task import GemmTask
+from ._task import GemmTask, output_kind
 from ._widen import Narrow, launch_widen
 
 _MAX_CLUSTERS = 65535
@@ -71,12 +71,9 @@ def _wide(request: Request, a: Activations, work: Work) -> torch.Tensor | None:
 
 
 def describe(request: Request, a: Activations, out: torch.Tensor) -> GemmTask:
-    (batch, m, n), size = out.shape, out.element_size()
-    tma_can_store = has_aligned_rows(out) and n * size % VECTOR_BYTES == 0  # it writes whole pieces of 16 bytes
-    format, stores = a.format or ("bf16" if a.is_bf16 else "f16"), "f32" if size == 4 else "16-bit"
-    return GemmTask(
-        batch, m, n, request.k, format, request.weights, request.exact, stores if tma_can_store else "narrow"
-    )
+    (batch, m, n), format = out.shape, a.format or ("bf16" if a.is_bf16 else "f16")
+    kind = output_kind(n, out.element_size(), has_aligned_rows(out))
+    return GemmTask(batch, m, n, request.k, format, request.weights, request.exact, kind)
 
 
 def _widened(narrow: Narrow, wide: Any, batch: Any, *fold: Any) -> Any:

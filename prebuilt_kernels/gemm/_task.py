@@ -11,18 +11,15 @@ import torch
 
 from flydsl.runtime.device import DeviceProperties
 
+from .._tensors import VECTOR_BYTES
 from ..mx import MXTensor, quantize_mx
 from ..tuning._task import Example, copies_for, noise, round_up
-from ._config import GemmConfig, Problem, make_plan, tiles
+from ._config import GemmConfig, Problem
 from ._gfx950.tiling import TILES, Tiling, choose_tile
 from ._heuristic import choose_config, estimate
+from ._space import hopper_configs
 from ._weights import default_kernel, preshuffle
 
-_TOKENS = (8, 16, 32, 64, 96, 128, 192, 256)
-# (tile_n, warpgroups, blocks_per_sm), for tiles of few tokens and of many
-_NARROW = ((64, 1, 2), (64, 1, 3), (128, 2, 1), (128, 2, 2), (192, 3, 1))
-_WIDE = ((64, 1, 1), (64, 1, 2), (128, 2, 1), (192, 3, 1), (256, 2, 1))
-_SPLITS = (2, 3, 4, 6, 8)
 _FLOATS = {"bf16": torch.bfloat16, "f16": torch.float16}
 
 
@@ -69,7 +66,7 @@ class GemmTask(NamedTuple):
     def candidates(self, device: DeviceProperties) -> list[GemmConfig]:
         default, others = self.default(device), []
         if default.kernel == "hopper":
-            others = list(_hopper_configs(self.problem, device.multiprocessors))
+            others = list(hopper_configs(self.problem, device.multiprocessors))
             others.sort(key=lambda config: estimate(config, self.problem, device.multiprocessors))
         elif default.kernel == "gfx950" and self.a not in _FLOATS and not self.exact:
             others = list(_gfx950_configs(self.a, self.b))
@@ -94,25 +91,11 @@ class GemmTask(NamedTuple):
         return Example(run, len(weights))
 
 
-def _hopper_configs(problem: Problem, multiprocessors: int) -> Iterator[GemmConfig]:
-    """Tiles that M does not leave mostly empty, and splits of K that fill the device about once."""
-    covering = next((tokens for tokens in _TOKENS if tokens >= problem.m), _TOKENS[-1])
-    for tile_m in (tokens for tokens in _TOKENS if covering // 3 < tokens <= covering):
-        stage_ks = (128, 256) if tile_m <= 64 else (64, 128)
-        folds = (False, True)[: 1 + (problem.may_fold and tile_m >= 32)]
-        for (tile_n, warpgroups, resident), stage_k, fold in itertools.product(
-            _NARROW if tile_m <= 64 else _WIDE, stage_ks, folds
-        ):
-            fill = tiles(problem, tile_m, tile_n) / (multiprocessors * resident)
-            splits = [split_k for split_k in _SPLITS if 0.55 <= fill * split_k <= (2 if split_k == 2 else 1)]
-            for split_k in (1, *(splits or [_SPLITS[-1]] * (fill < 0.1))):
-                config = GemmConfig(
-                    tile_m=tile_m, tile_n=tile_n, warpgroups=warpgroups, split_k=split_k,
-                    stage_k=max(64, stage_k // problem.planes), blocks_per_sm=resident, fold=fold,
-                )  # fmt: skip
-                with contextlib.suppress(ValueError):  # it does not fit
-                    make_plan(config, problem)
-                    yield config
+def output_kind(n: int, element_bytes: int, aligned: bool = True) -> str:
+    """A task's ``out``, for rows of ``n`` elements. Wide stores write whole pieces of 16 bytes."""
+    if not aligned or n * element_bytes % VECTOR_BYTES:
+        return "narrow"
+    return "f32" if element_bytes == 4 else "16-bit"
 
 
 def _gfx950_configs(a: str, b: str) -> Iterator[GemmConfig]:

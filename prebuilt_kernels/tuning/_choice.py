@@ -13,7 +13,6 @@ import torch
 from flydsl.autotune import SavedResults
 from flydsl.runtime.device import DeviceProperties, device_properties
 
-from ._lists import short_list
 from ._record import Record
 from ._search import search
 from ._task import Task
@@ -67,7 +66,7 @@ def tune(task: Task, device: torch.device, mode: str) -> Record:
     properties = device_properties(device)
     with _searching:
         record = _record(task.bucket(), device, properties)
-        wanted = record.candidates if mode == "full" else short_list(record.task, properties, record.candidates)
+        wanted = record.candidates if mode == "full" else record.short_list
         missing = [config for config in wanted if config not in record.trials]
         if missing and record.results.can_time():
             try:

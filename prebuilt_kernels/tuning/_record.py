@@ -10,6 +10,7 @@ from typing import Any
 from flydsl.autotune import SavedResults
 from flydsl.runtime.device import DeviceProperties
 
+from ._lists import short_list
 from ._task import Task, fields
 
 
@@ -31,6 +32,10 @@ class Record:
     @functools.cached_property
     def candidates(self) -> list[Any]:
         return self.task.candidates(self._device)
+
+    @functools.cached_property
+    def short_list(self) -> list[Any]:
+        return short_list(self.task, self._device, self.candidates)
 
     @property
     def times(self) -> dict[Any, float]:

@@ -13,6 +13,7 @@ import flydsl.compiler as flyc
 from prebuilt_kernels import MXTensor, launch_gemm, preshuffle, quantize_mx
 from prebuilt_kernels.gemm._config import Problem, make_plan, tiles
 from prebuilt_kernels.gemm._heuristic import choose_config
+from prebuilt_kernels.gemm._space import hopper_configs
 from tests.prebuilt_kernels.gemm_support import operands
 
 H100 = 132
@@ -33,7 +34,7 @@ def test_every_problem_gets_a_config_that_fits(batch, m, n, blocks, formats, sta
     config = choose_config(task, multiprocessors)
     plan = make_plan(config, task)
     assert plan.ring_bytes + plan.vector_bytes + plan.epilogue_bytes + 16 * plan.stages + 1024 <= 227 * 1024
-    assert config.split_k == 1 or tiles(task, config.tile_m, config.tile_n) * config.split_k <= 2 * multiprocessors
+    assert config in hopper_configs(task, multiprocessors)  # or a saved winner would not outlive the heuristic
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 8192, 8192), (24, 4096, 14336), (100, 5760, 2880), (777, 14336, 4096)])

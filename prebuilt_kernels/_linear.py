@@ -7,9 +7,9 @@ from typing import Any, Self
 
 import torch
 
-from ._tensors import check_device, check_tensor
+from ._tensors import check_device, check_like, check_tensor
 from .gemm import PreshuffledWeight, launch_gemm, preshuffle
-from .gemm._checks import OUTPUTS, check_like
+from .gemm._checks import OUTPUTS
 from .mx import MXTensor, quantize_mx
 from .mx._formats import BLOCK, FORMATS, format_named
 
@@ -99,7 +99,7 @@ class MXLinear(torch.nn.Module):
 
     def _fill(self, weight: MXTensor, bias: torch.Tensor | None) -> None:
         if bias is not None:
-            check_like("bias", bias, OUTPUTS, (self.out_features,), weight.device)
+            check_like("bias", bias, OUTPUTS, (self.out_features,), "weight", weight.device)
             self.bias = torch.nn.Parameter(bias.detach().clone(), requires_grad=False)
         self.weight = preshuffle(weight)
 

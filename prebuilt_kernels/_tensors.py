@@ -24,6 +24,20 @@ def check_device(
         raise ValueError(f"{name} is on {device}, but {like} is on {expected}")
 
 
+def check_like(
+    name: str, x: Any, dtypes: tuple[torch.dtype, ...], shape: tuple[int | str, ...], like: str, device: torch.device
+) -> None:
+    """For a tensor that goes with the one named ``like``, on its ``device``. A string in ``shape`` is any extent."""
+    check_tensor(name, x, dtypes)
+    check_device(name, x.device, like, device)
+    if x.shape != shape and (
+        x.ndim != len(shape)
+        or any(want != got for want, got in zip(shape, x.shape, strict=True) if type(want) is not str)
+    ):
+        wanted = ", ".join(map(str, shape))
+        raise ValueError(f"{name} must have the shape [{wanted}] to go with {like}, got {list(x.shape)}")
+
+
 def has_aligned_rows(x: torch.Tensor) -> bool:
     """Whether each row is contiguous and starts on a 16-byte boundary, and holds the values as they are."""
     *outer, last = x.stride()

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._tensors import check_device, check_tensor, with_aligned_rows
+from .._tensors import check_device, check_like, check_tensor, with_aligned_rows
 from ._config import TILE
 from ._division import SET_UP
 from ._operands import Inputs
@@ -16,16 +16,6 @@ from ._operands import Inputs
 _HALVES = (torch.bfloat16, torch.float16)
 _DIMS = (64, 128, 256)
 _MAX_COUNT = 2**30  # of a request's tokens and of a batch's tiles, which the kernel counts in 32 bits
-
-
-def check_beside(
-    name: str, x: Any, dtypes: tuple[torch.dtype, ...], shape: tuple[int | str, ...], q: torch.Tensor
-) -> None:
-    """A string in ``shape`` stands for any extent."""
-    check_tensor(name, x, dtypes)
-    check_device(name, x.device, "q", q.device)
-    if x.ndim != len(shape) or any(want != got for want, got in zip(shape, x.shape, strict=True) if type(want) is int):
-        raise ValueError(f"{name} must have the shape [{', '.join(map(str, shape))}], got {list(x.shape)}")
 
 
 def _number(name: str, x: Any, positive: bool = False) -> float:
@@ -42,7 +32,7 @@ def _cache_scale(name: str, scale: Any, k: torch.Tensor, q: torch.Tensor) -> Any
     if not isinstance(scale, torch.Tensor):
         return 1.0 if scale is None else _number(name, scale)
     scale = scale.reshape(1).expand(k.shape[2]) if scale.numel() == 1 else scale
-    check_beside(name, scale, (torch.float32,), (k.shape[2],), q)
+    check_like(name, scale, (torch.float32,), (k.shape[2],), "q", q.device)
     return scale
 
 
@@ -56,8 +46,8 @@ def _check_query(q: Any) -> None:
 def _check_cache(q: torch.Tensor, k: Any, v: Any, table: Any) -> None:
     *batch, heads, dim = q.shape
     outer: tuple[int | str, ...] = (*batch, "L") if table is None else ("pages", "page_size")
-    check_beside("k", k, (q.dtype, torch.float8_e4m3fn), (*outer, "Hkv", dim), q)
-    check_beside("v", v, (k.dtype,), tuple(k.shape), q)
+    check_like("k", k, (q.dtype, torch.float8_e4m3fn), (*outer, "Hkv", dim), "q", q.device)
+    check_like("v", v, (k.dtype,), k.shape, "q", q.device)
     if not k.shape[-2] or heads % k.shape[-2]:
         raise ValueError(f"q's heads must be a multiple of k's, got {heads} and {k.shape[-2]}")
 
@@ -73,11 +63,11 @@ def checked_inputs(q: torch.Tensor, k: Any, v: Any, lengths: Any, table: Any, si
         table = table[None] if isinstance(table, torch.Tensor) and table.ndim == 1 else table
     batch, heads, dim = q.shape
     if lengths is not None:
-        check_beside("seq_lens", lengths, (torch.int32,), (batch,), q)
+        check_like("seq_lens", lengths, (torch.int32,), (batch,), "q", q.device)
     if table is not None:
-        check_beside("block_table", table, (torch.int32,), (batch, "max_pages"), q)
+        check_like("block_table", table, (torch.int32,), (batch, "max_pages"), "q", q.device)
     if sinks is not None:
-        check_beside("sinks", sinks, (torch.float32,), (heads,), q)
+        check_like("sinks", sinks, (torch.float32,), (heads,), "q", q.device)
     if window is not None and (isinstance(window, bool) or not isinstance(window, numbers.Integral)):
         raise TypeError(f"window must be an int, got {type(window).__name__}")
     if window is not None and window < 1:

@@ -8,9 +8,9 @@ import torch
 
 from flydsl.runtime.device import device_properties
 
-from .._tensors import has_aligned_rows, may_overlap, overlaps_itself
+from .._tensors import check_like, has_aligned_rows, may_overlap, overlaps_itself
 from ..tuning._choice import choose
-from ._checks import check_beside, check_states, checked_inputs
+from ._checks import check_states, checked_inputs
 from ._config import TILE, AttentionConfig, make_plan
 from ._decode import decode, warps_per_share, workspace_size
 from ._division import LEAST_SHARE, SET_UP
@@ -30,10 +30,11 @@ def attend(arguments: tuple[Any, ...], return_lse: bool, schedule: str, out: Any
     inputs, q = checked_inputs(*arguments), arguments[0]
     direct = False
     if out is not None:
-        check_beside("out", out, (q.dtype,), tuple(q.shape), q)
+        check_like("out", out, (q.dtype,), q.shape, "q", q.device)
         if overlaps_itself(out):
             raise ValueError(f"out must not overlap itself, but has the strides {out.stride()}")
         direct = has_aligned_rows(out) and not any(may_overlap(out, x) for x in inputs if isinstance(x, torch.Tensor))
+        torch.autograd.graph.increment_version(out)  # so that autograd notices if it had saved the old values
     result = out if direct and out is not None else q.new_empty(q.shape)
     lse = q.new_empty(inputs.q.shape[:2], dtype=torch.float32) if return_lse else None
     _launch(inputs, result if q.ndim == 3 else result[None], lse, schedule, config)

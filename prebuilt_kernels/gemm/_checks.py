@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._tensors import check_device, check_tensor, may_overlap, overlaps_itself
+from .._tensors import check_like, check_tensor, may_overlap, overlaps_itself
 from ..mx import MXTensor
 from ..mx._formats import format_named
 from ..mx._quantize import FLOATS
@@ -40,19 +40,10 @@ def result_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
     return *a[:-3], b[0] if own == 1 else own, a[-2], b[1]
 
 
-def check_like(
-    name: str, x: torch.Tensor, dtypes: tuple[torch.dtype, ...], shape: tuple[int, ...], device: torch.device
-) -> None:
-    check_tensor(name, x, dtypes)
-    check_device(name, x.device, "b", device)
-    if x.shape != shape:
-        raise ValueError(f"{name} must have the shape {shape}, got {tuple(x.shape)}")
-
-
 def check_out(out: Any, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device) -> None:
     if isinstance(out, torch.Tensor) and out.dtype != dtype:
         raise TypeError(f"out must be of {dtype}, which is out_dtype, got {out.dtype}")
-    check_like("out", out, (dtype,), shape, device)
+    check_like("out", out, (dtype,), shape, "b", device)
 
 
 def check_writable(out: torch.Tensor, inputs: Sequence[torch.Tensor]) -> None:

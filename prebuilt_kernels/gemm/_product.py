@@ -11,10 +11,10 @@ import torch
 from flydsl.runtime.device import device_properties
 
 from .._replay import DIRECT, Recording, Replay, describe
-from .._tensors import check_device
+from .._tensors import check_device, check_like
 from ..mx import MXTensor
 from ..tuning._choice import is_tuning, listeners
-from ._checks import OUTPUTS, check_activations, check_like, check_out, check_writable, result_shape
+from ._checks import OUTPUTS, check_activations, check_out, check_writable, result_shape
 from ._config import GemmConfig
 from ._launch import Request
 from ._operands import Activations, Packed, Shuffled
@@ -73,7 +73,7 @@ def _check_and_multiply(
         raise TypeError(f"out_dtype must be torch.bfloat16, torch.float16 or torch.float32, got {out_dtype!r}")
     request = make_request(b, exact, config)
     if bias is not None:
-        check_like("bias", bias, OUTPUTS, shape[-1:], b.device)
+        check_like("bias", bias, OUTPUTS, shape[-1:], "b", b.device)
     inputs = [x for x in (activations.data, activations.scales, bias, *weights) if x is not None]
     if out is None:
         out = torch.empty(shape, dtype=out_dtype, device=b.device)

@@ -7,19 +7,10 @@ from typing import Any
 
 import torch
 
-from .._tensors import check_device, check_tensor
+from .._tensors import check_device, check_like, check_tensor
 
 MAX_WIDTH = 2**30  # columns are counted in 32 bits
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-
-
-def _check_beside(name: str, tensor: Any, x: torch.Tensor, dtypes: tuple[torch.dtype, ...], shape: torch.Size) -> None:
-    check_tensor(name, tensor, dtypes)
-    check_device(name, tensor.device, "x", x.device)
-    if tensor.shape != shape:
-        raise ValueError(
-            f"{name} must have the shape {tuple(shape)} to go with x of {tuple(x.shape)}, got {tuple(tensor.shape)}"
-        )
 
 
 def check_forward(x: Any, residual: Any, weight: Any) -> None:
@@ -27,17 +18,16 @@ def check_forward(x: Any, residual: Any, weight: Any) -> None:
     check_device("x", x.device)
     if not x.ndim or not 0 < x.shape[-1] <= MAX_WIDTH:
         raise ValueError(f"x must have a last axis of 1 to {MAX_WIDTH} elements, got the shape {tuple(x.shape)}")
-    _check_beside(
-        "weight", weight, x, (x.dtype,) if x.dtype == torch.float32 else (x.dtype, torch.float32), x.shape[-1:]
-    )
+    dtypes = (x.dtype,) if x.dtype == torch.float32 else (x.dtype, torch.float32)
+    check_like("weight", weight, dtypes, x.shape[-1:], "x", x.device)
     if residual is not None:
-        _check_beside("residual", residual, x, (x.dtype,), x.shape)
+        check_like("residual", residual, (x.dtype,), x.shape, "x", x.device)
 
 
 def check_backward(x: Any, weight: Any, dout: Any, dadded: Any, rstd: Any) -> None:
     check_forward(x, dadded, weight)
-    _check_beside("dout", dout, x, (x.dtype,), x.shape)
-    _check_beside("rstd", rstd, x, (torch.float32,), x.shape[:-1])
+    check_like("dout", dout, (x.dtype,), x.shape, "x", x.device)
+    check_like("rstd", rstd, (torch.float32,), x.shape[:-1], "x", x.device)
 
 
 def checked_eps(eps: Any) -> float:

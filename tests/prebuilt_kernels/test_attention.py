@@ -253,3 +253,12 @@ def test_a_graph_reads_the_lengths_at_each_replay(schedule):
         case["seq_lens"].copy_(torch.tensor(lengths))
         graph.replay()
         assert_close(out, lse, case)
+
+
+def test_autograd_notices_that_out_was_overwritten():
+    q, k = torch.ones(1, 2, 64, dtype=torch.bfloat16), torch.ones(1, 3, 2, 64, dtype=torch.bfloat16)
+    out = torch.zeros_like(q)
+    loss = (torch.ones_like(q, requires_grad=True) * out).sum()
+    decode_attention(q, k, k, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -168,7 +168,7 @@ def weight(*shape, dtype="fp4"):
         (lambda: {"b": X}, TypeError, "b must be an MXTensor"),
         (lambda: {"b": weight(dtype="fp6")}, ValueError, "b must be fp4 or fp8"),
         (lambda: {"b": weight(64)}, ValueError, r"b must be \[N, K\]"),
-        (lambda: {"bias": torch.ones(63)}, ValueError, r"bias must have the shape \(64,\)"),
+        (lambda: {"bias": torch.ones(63)}, ValueError, r"bias must have the shape \[64\]"),
         (lambda: {"out_dtype": torch.float64}, TypeError, "out_dtype.*float64"),
         (lambda: {"out_dtype": torch.float32}, TypeError, "out must be of torch.float32"),
         (lambda: {"out": X.new_ones(4, 65)}, ValueError, "out must have the shape"),

@@ -247,7 +247,7 @@ def test_bad_arguments_are_named():
         (lambda: rmsnorm(x.double(), weight), TypeError, "x must be of"),
         (lambda: rmsnorm(x, None), TypeError, "weight must be a torch.Tensor"),
         (lambda: rmsnorm(x, weight.half()), TypeError, "weight must be of torch.bfloat16 or torch.float32"),
-        (lambda: rmsnorm(x, weight[:7]), ValueError, r"weight must have the shape \(8,\)"),
+        (lambda: rmsnorm(x, weight[:7]), ValueError, r"weight must have the shape \[8\]"),
         (lambda: rmsnorm(x, weight.to("meta")), ValueError, "weight must be on"),
         (lambda: rmsnorm(x[:, :0], weight[:0]), ValueError, "x must have a last axis of 1 to"),
         (lambda: rmsnorm(x, weight, math.nan), ValueError, "eps must be zero or more"),

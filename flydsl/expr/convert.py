@@ -87,6 +87,9 @@ def cast(x: Any, dtype: Any, rounding_mode: RoundingMode | None = None) -> Any:
         return dtype(x._value)
     if source.is_integer and dtype.is_integer and dtype is not n.Boolean:
         return _resize(x, dtype)
+    if x._lanes is not None and x.shape != (x._lanes,):
+        # What follows mixes x with its bitcast, which is flat: with a column, the two would broadcast to a square.
+        return cast(x.reshape(x._lanes), dtype, rounding_mode).reshape(x.shape)
     with fastmath("none"):
         if rounding_mode in (None, RoundingMode.to_nearest_even) or dtype.width > max(source.width, 16):
             return _nearest(x, dtype)

@@ -71,6 +71,31 @@ def test_float_max_skips_nan_and_min_propagates_it(device):
     assert x[0] == 3 and x[1].isnan()
 
 
+@pytest.mark.parametrize("shape", [(4, 1), (2, 2)])
+def test_conversions_keep_the_shape(device, shape):
+    """Inside, they work on flat bitcasts, with which a column would broadcast to a square."""
+    conversions = [
+        lambda v: v.to(fx.Float8E4M3FN),
+        lambda v: v.to(fx.Float8E8M0FNU),
+        lambda v: v.to(fx.Float4E2M1FN).to(fx.Float32),
+        lambda v: v.to(fx.Float64).to(fx.BFloat16),
+        lambda v: (v * 2).to(fx.Int64).to(fx.BFloat16) / 2,
+        lambda v: v.to(fx.Float16, rounding_mode=fx.RoundingMode.upward),
+        lambda v: fx.rocdl.cdna4.cvt_sr_f32_to_bf16(v, v.to(fx.Int32)),
+    ]
+    x, out = torch.tensor([0.5, 1, 2, 4], device=device), torch.zeros(len(conversions), 4, device=device)
+    shapes = []
+
+    @launch(x, out)
+    def kernel(x, out):
+        for row, convert in enumerate(conversions):
+            converted = convert(fx.get_iter(x).load(fx.Float32x4).reshape(shape))
+            shapes.append(converted.shape)
+            converted.store(out, [row, 0])
+
+    assert set(shapes) == {shape} and (out == x).all()
+
+
 def test_shapes_survive():
     seen = []
 

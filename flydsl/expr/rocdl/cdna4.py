@@ -7,6 +7,7 @@ from typing import Any
 from ...isa import mfma, wave
 from ...isa.instruction import WAVE
 from ...layout import Layout, recast_layout
+from ..convert import reinterpret
 from ..copy_atom import CopyOp, _preset, check_same_width
 from ..enum import AddressSpace
 from ..math import isfinite
@@ -137,8 +138,8 @@ def cvt_sr_f32_to_bf16(x: Any, rand: Any) -> Any:
     target, so the same ``rand`` need not give the same result as gfx950's own instruction.
     """
     x, rand = as_numeric(x).to(Float32), as_numeric(rand).to(Int32)
-    rounded = (x.bitcast(Int32) + (rand >> 16 & 0xFFFF) >> 16).to(Int16).bitcast(BFloat16)
-    return isfinite(x).select(rounded, x.to(BFloat16))
+    rounded = (reinterpret(x, Int32) + (rand >> 16 & 0xFFFF) >> 16).to(Int16)  # unlike .bitcast, it keeps the shape
+    return isfinite(x).select(reinterpret(rounded, BFloat16), x.to(BFloat16))
 
 
 MFMAScale = MFMA_Scale

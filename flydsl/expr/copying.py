@@ -8,10 +8,11 @@ from ..layout import Layout, coalesce, get_, group, size
 from ..layout.view import outer_layout
 from .control import when
 from .copy_atom import CopyAtom
-from .numeric import Integer
-from .pointer import as_pointer
+from .numeric import Integer, Uint8
+from .pointer import as_pointer, recast_iter
 from .tensor import Tensor, as_tensor
 from .tiled_copy import TiledCopy
+from .vector import Vector
 
 __all__ = ["copy", "copy_atom_call", "gather", "scatter"]
 
@@ -124,6 +125,10 @@ def _indexed(what: str, copy_atom: Any, base: Any, offsets: Tensor, data: Tensor
         with when(flag):  # the offset itself may be out of bounds
             near, far = Tensor(data._pointer_at(i * values), run), Tensor(base + offsets[i], run)
             _call(atom, *((far, near) if what == "gather" else (near, far)), None)
+        if flag is not None and what == "gather" and getattr(atom._op, "zero_fill", False):
+            with when(flag == 0):
+                zeros = Vector.filled(atom._op.bit_size // 8, 0, Uint8)
+                recast_iter(Uint8, data._pointer_at(i * values)).store(zeros)
 
 
 def gather(

@@ -38,6 +38,23 @@ def test_cp_async(device):
         same(got, torch.stack(forms).where(byte < size, 7))
 
 
+@pytest.mark.parametrize("zero_fill", [False, True])
+def test_a_masked_gather_fills_with_zeros_if_its_atom_does(device, zero_fill):
+    @flyc.kernel
+    def kernel(x, offsets, out):
+        tile, pred = fx.make_smem_tensor((4, 2), fx.Int32), fx.make_fragment_like(offsets, fx.Boolean)
+        tile.fill(7)
+        pred.store(offsets.load() >= 0)
+        fx.gather(fx.make_copy_atom(nvvm.CpAsync(128, zero_fill), 32), fx.get_iter(x), offsets, tile, pred=pred)
+        nvvm.cp_async_commit()
+        nvvm.cp_async_wait()
+        out.store(tile.load())
+
+    x, out = torch.arange(8, dtype=torch.int32, device=device), poison((8,), device, torch.int32)
+    run(kernel, x, torch.tensor([4, -(2**30)], device=device), out)
+    assert out.tolist() == [4, 5, 6, 7] + [0 if zero_fill else 7] * 4
+
+
 @pytest.mark.parametrize("threads", [1, 32])
 def test_cache_hints_change_no_value(device, threads):
     """The destination's run-time part is the same in all lanes, which is what makes ptxas fail a hinted copy."""

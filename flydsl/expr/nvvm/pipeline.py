@@ -36,6 +36,9 @@ class Mbarrier(Composite):
     def __getitem__(self, index: Any) -> Mbarrier:
         return Mbarrier(self._pointer + index)
 
+    def __iter__(self) -> Any:
+        raise TypeError("an Mbarrier does not know how many follow it, and cannot be iterated over: index it")
+
     def _address(self) -> Value:
         return address_in(AddressSpace.Shared, self._pointer, "an mbarrier")
 

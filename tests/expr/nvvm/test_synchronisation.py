@@ -76,6 +76,15 @@ def test_cache_hints_change_no_value(device, threads):
     same(out.view(3, 32, 16)[:, :threads], x.cpu().view(3, 32, 16)[:, :threads])
 
 
+def test_an_array_of_mbarriers_has_no_end_to_iterate_to():
+    @flyc.kernel
+    def kernel(x):
+        iter(nvvm.Mbarrier.allocate(2))
+
+    with pytest.raises(TypeError, match="cannot be iterated over"):
+        run(kernel, torch.zeros(1))
+
+
 def test_mbarrier_phases(device):
     """Two warps take turns at doubling and incrementing the same values."""
     needs_sm(device, 90)

@@ -136,19 +136,19 @@ class Array(Composite):
     def __poke_into_ptr__(cls, ptr: Pointer, value: Any) -> None:
         raise TypeError(f"an {cls.__name__} cannot be written whole: peek it, and assign to its elements")
 
-    def _pointer_at(self, index: Any, count: int = 1) -> Pointer:
+    def _checked(self, index: Any, count: int = 1) -> Any:
         index, message = to_tree(index), f"index {{}} is out of range for an {type(self).__name__}"
         if isinstance(index, Integer):
             ((index >= 0) & (index <= self.size - count)).require(message, index)
         elif type(index) is int and not 0 <= index <= self.size - count:
             raise IndexError(message.format(index))
-        return self.ptr + index
+        return index
 
     def __getitem__(self, index: Any) -> Any:
-        return self._pointer_at(index).load()
+        return self.ptr[self._checked(index)]
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self._pointer_at(index, getattr(value, "numel", 1)).store(value)
+        self.ptr[self._checked(index, getattr(value, "numel", 1))] = value
 
     def __len__(self) -> int:
         return self.size

@@ -296,6 +296,21 @@ def test_a_method_that_reads_a_changed_variable_is_traced_again():
         assert out.item() == 10 * factor + int(offset.count)
 
 
+def test_an_array_of_packed_elements_takes_any_index(device):
+    packed, out = torch.tensor([0x21, 0xF3], dtype=torch.uint8, device=device), torch.zeros(4, device=device)
+
+    @flyc.kernel
+    def kernel(packed, out):
+        out[fx.thread_idx.x] = fx.Array[fx.Int4, 4](fx.get_iter(packed))[fx.thread_idx.x]
+
+    @flyc.jit
+    def host(packed, out):
+        kernel(packed, out).launch(block=4)
+
+    host(packed, out)
+    assert out.tolist() == [1, 2, 3, -1]
+
+
 def test_mistakes_in_kernels():
     def twice():
         fx.SharedAllocator(), fx.SharedAllocator()

@@ -20,6 +20,7 @@ from ..layout import (
     size,
     zipped_divide,
 )
+from ..layout.tree import wrap
 from ..layout.view import transform
 from .copy_atom import CopyAtom
 from .structure import Composite
@@ -128,7 +129,7 @@ def make_tiled_copy(copy_atom: CopyAtom, layout_thr_val: Layout, tile_mn: Any) -
     if not (isinstance(layout_thr_val, Layout) and layout_thr_val.rank == 2 and layout_thr_val.is_static):
         raise ValueError(f"a thread-value layout is static and has two modes, got {layout_thr_val}")
     if not isinstance(tile_mn, Tile):
-        tile_mn = make_tile(*(tile_mn if hasattr(tile_mn, "__len__") else [tile_mn]))
+        tile_mn = make_tile(*wrap(Tile(tile_mn).tree))
     return TiledCopy(copy_atom, layout_thr_val, tile_mn)
 
 

@@ -153,6 +153,11 @@ def test_mistakes(src, dst, dtype, flags, error, message):
         run(kernel, torch.zeros(1))
 
 
+def test_a_tile_may_be_the_size_of_a_layout():
+    atom, layout = fx.make_copy_atom(fx.UniversalCopy32b(), fx.Float32), row_major(4, 2)
+    assert fx.make_tiled_copy(atom, layout, fx.size(layout)).tile_mn == fx.make_tile(8)
+
+
 def test_gather_and_scatter_skip_what_is_masked(device):
     """A masked offset points far outside, so that following it would be noticed."""
 

@@ -17,7 +17,7 @@ from ..layout import flatten, to_tree
 from . import numeric as n
 from . import semantics
 from .enum import ReductionOp
-from .numeric import Int32, Numeric, NumericMeta, Operand, literal_type, scalar_type
+from .numeric import Int32, NumericMeta, Operand, literal_type, scalar_type
 
 MAX_LANES = 1 << 14
 
@@ -210,10 +210,8 @@ class Vector(Operand):
         )
 
 
-def concatenate(parts: Sequence[Any]) -> Vector:
-    """The lanes of scalars, or of vectors, one after another."""
-    if isinstance(parts[0], Numeric):
-        return Vector.from_elements(parts)
+def concatenate(parts: Sequence[Vector]) -> Vector:
+    """The lanes of the vectors, one after another."""
     if len(parts) == 1:
         return parts[0]
     left, right = concatenate(parts[: len(parts) // 2]), concatenate(parts[len(parts) // 2 :])

@@ -19,8 +19,8 @@ def _swizzle(row_bytes: int, dtype: NumericMeta) -> Swizzle:
 def make_swizzled_layout(shape: tuple[int, ...], dtype: NumericMeta, contiguous_mode: int = 1) -> ComposedLayout:
     """The layout of shared-memory tiles ``(rows, columns, stages...)`` that is free of bank conflicts.
 
-    It is what TMA writes and ``wgmma`` reads. The contiguous mode is cut into panels of 128 bytes, or of 64 or 32 if it
-    is that short; a panel is what one TMA box holds.
+    It is what TMA writes and ``wgmma`` reads. The contiguous mode is cut into panels of 128, 64 or 32 bytes, the widest
+    that divides it; a panel is what one TMA box holds.
     """
     if contiguous_mode not in (0, 1) or len(shape) < 2:
         raise ValueError(

@@ -116,7 +116,8 @@ class TmaAtom(CopyAtom):
     data that is read once. ``fx.copy(atom, tile, box)`` stores, and skips what lies outside. One thread issues a copy.
 
     Along the contiguous mode, a box must start at a multiple of 16 bytes, and a tensor that is stored to must end at
-    one: the hardware would overwrite what follows each row. The CPU back end checks both.
+    one: the hardware would overwrite what follows each row. The CPU back end checks the first, and every launch the
+    second.
 
     Attributes:
         coords: the coordinate tensor of the whole tensor, to be divided into boxes.

@@ -175,8 +175,13 @@ class Pointer(Leaf, NotANumber):
         nbytes, spare = divmod(stored_bits(dtype) * (lanes or 1), 8)
         if spare:
             raise TypeError(f"memory is accessed in whole bytes, but this is {lanes or 1} x {dtype.__name__}")
-        if self._swizzle and nbytes > 1 << self._swizzle.base:
-            raise ValueError(f"{self._swizzle.text} keeps only {1 << self._swizzle.base} bytes together, not {nbytes}")
+        if self._swizzle:
+            run = 1 << self._swizzle.base
+            message = f"{self._swizzle.text} keeps only {run} bytes together"
+            if nbytes > run:
+                raise ValueError(f"{message}, not {nbytes}")
+            within = ptrtoint(self) & run - 1
+            (within + nbytes <= run).require(f"{message}, but these {nbytes} start at byte {{}} of them", within)
         return self._address(nbytes), min(self.alignment, _WIDEST_ACCESS)
 
     def load(self, dtype: Any = None) -> Any:

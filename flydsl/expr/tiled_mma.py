@@ -170,6 +170,8 @@ def make_tiled_mma(mma_atom: MmaAtom, atom_layout: Layout, permutation: Any = No
             f"atom_layout must number the atoms 0, 1, 2, ... with no gaps or repeats, got {atom_layout.text}"
         )
     tilers = permutation.unpack() if isinstance(permutation, Tile) else permutation or ()
+    if len(tilers) > 3:
+        raise ValueError(f"permutation has an entry for each of M, N and K at most, got {len(tilers)}")
     padded = concat(*atom_layout, *[Layout(1, 0)] * (3 - atom_layout.rank))
     return TiledMma(mma_atom, padded, (*tilers, None, None, None)[:3])
 

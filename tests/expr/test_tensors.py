@@ -140,6 +140,15 @@ def test_swizzled_layouts_and_pointers(device):
     assert out.flatten(1).tolist() == [(i ^ (i >> 3 & 0b11100)).tolist(), i.tolist(), i.tolist()]
 
 
+def test_a_vector_may_not_straddle_the_runs_of_a_swizzled_pointer():
+    with pytest.raises(KernelError, match="keeps only 16 bytes together, but these 8 start at byte 12"):
+
+        @launch(torch.zeros(2, dtype=torch.int32))
+        def kernel(out):
+            start = fx.apply_swizzle(fx.get_iter(fx.make_smem_tensor(256, fx.Int32)), swizzle(3, 4, 3))
+            (start + 35).store(fx.Int32x2([1, 2]))
+
+
 @pytest.mark.parametrize("dtype", [fx.Float32, fx.Float16, fx.Int8, fx.Int4, fx.Float6E3M2FN, fx.Boolean], ids=name_of)
 def test_registers_take_run_time_indices(device, dtype):
     out = poisoned(8, 3, 8, device=device)

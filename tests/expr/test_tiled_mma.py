@@ -169,5 +169,7 @@ def test_mistakes(a, dtype, keywords, error, message):
 def test_tilings_that_cannot_work():
     with pytest.raises(ValueError, match="no gaps or repeats"):
         fx.make_tiled_mma(WARP, L((2, 2, 1), (1, 1, 0)))
+    with pytest.raises(ValueError, match="M, N and K at most, got 4"):
+        fx.make_tiled_mma(WARP, L((2, 2, 1), (1, 2, 0)), (32, 32, 16, 2))
     with pytest.raises(ValueError, match="must be a multiple of what the atoms cover"):
         fx.make_tiled_mma(WARP, L((2, 2, 1), (1, 2, 0)), (16, 16, 16))

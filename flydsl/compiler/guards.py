@@ -2,7 +2,7 @@
 
 The search starts from the function and its static arguments. A function leads to the globals and cells that its
 bytecode names, a container to its items, and a module, class or object to each attribute whose name occurs in any code
-found so far. That errs on the side of too much, which costs a trace now and then and never gives stale code.
+found so far. That errs on the side of too much, which costs a trace now and then. ``docs/jit.md`` has what it misses.
 """
 
 from __future__ import annotations
@@ -31,7 +31,9 @@ from .origins import is_library, is_trusted
 from .tripwire import FUNCTION_FIELDS, Tripwire, can_watch
 
 _WORTH_A_TRIPWIRE = 24  # guards; fewer are quicker to check one by one
-_REFLECTION = {"getattr", "hasattr", "vars", "__dict__", "__getattribute__", "attrgetter", "asdict", "astuple"}
+_REFLECTION = {
+    "getattr", "hasattr", "vars", "__dict__", "__getattribute__", "attrgetter", "asdict", "astuple", "AttributeError",
+}  # fmt: skip
 _MISSING = object()
 _FIELDS = (types.MemberDescriptorType, type(collections.namedtuple("_", "x").x))  # type: ignore[attr-defined]
 _WRAPPERS = {
@@ -48,9 +50,7 @@ _WRAPPERS = {
 
 class _Guard(NamedTuple):
     write: Callable[[Source], str]  # a condition, in which `self` is the method's instance
-    storage: tuple[
-        Any, ...
-    ]  # dicts or a function, of which one must change before it fails; empty if that is not known
+    storage: tuple[Any, ...]  # dicts or a function, of which one must change before it fails; empty if not known
     was_unset: bool
 
 
@@ -92,6 +92,9 @@ class _Search:
         self._attributes: set[str] = set()
         self._seen: dict[int, Any] = {}
         self._owners: list[Any] = []
+        self._strings: set[str] = set()
+        self._variables: set[str] = set()  # what may name an environment variable
+        self._reads_environment = False
         known = -1
         while known < len(self._seen):
             known = len(self._seen)
@@ -99,6 +102,25 @@ class _Search:
                 self._visit_attributes(owner)
             while self._queue:
                 self._visit(self._queue.pop())
+        if instance is not None:
+            self._hold_instance(instance)
+        if self._reads_environment:
+            self._hold_environment()
+
+    def _hold_instance(self, instance: Any) -> None:
+        """Instances share code if their attributes agree, unless the trace can have told them apart in another way."""
+        if _is_static(instance):  # an enum, say, or a frozen dataclass that is hashed
+            self.guards[id(instance), "=="] = _Guard(lambda source: source.equals("self", instance), (), False)
+        elif isinstance(instance, tuple | frozenset):
+            self._hold(instance, "is", "{0} is {1}", instance)
+        if others := {key for key, each in self._seen.items() if type(each) is type(instance) and each is not instance}:
+            self._hold(instance, "is not", "id({0}) not in {1}", others)
+
+    def _hold_environment(self) -> None:
+        """A name may reach ``os.environ`` from a constant or a caller, so any string in capitals counts as one."""
+        data, encode = os.environ._data, os.environ.encodekey  # type: ignore[attr-defined]
+        for name in self._variables | {each for each in self._strings if each.isupper() and each.isidentifier()}:
+            self._hold(data, name, "{0}.get({1}) == {2}", encode(name), data.get(encode(name)))
 
     def _bind(self, owner: Any, name: Any, path: str, value: Any, *keys: Any) -> None:
         """Guard that ``path``, a format for the names of ``owner`` and ``keys``, still leads to ``value``."""
@@ -123,10 +145,10 @@ class _Search:
 
     def _visit(self, value: Any) -> None:
         kind, torch = type(value), sys.modules.get("torch")
-        if (
-            value is self._instance and id(value) in self._seen
-        ):  # reached by another way too, which is then only its own
+        if value is self._instance and id(value) in self._seen:  # reached in another way too, so the code is its alone
             self._hold(value, "is", "{0} is {1}", value)
+        if kind is str:
+            self._strings.add(value)
         if value is None or kind in (int, bool, float, str, bytes) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
@@ -155,27 +177,27 @@ class _Search:
             self._queue += value
         elif isinstance(value, set | bytearray):
             self._hold(value, "[]", "{0} == {1}", value.copy())
+            self._queue += value if isinstance(value, set) else ()
         elif isinstance(value, list | collections.deque) and len(value) > LONG:
             self._hold(value, "[]", "len({0}) == len({1}) and all(map({2}, {0}, {1}))", [*value], operator.is_)
             self._queue += value
         elif isinstance(value, dict) and len(value) > LONG:
             items = [*value], [*value.values()], operator.is_
             self._hold(value, "[]", "[*{0}] == {1} and all(map({3}, {0}.values(), {2}))", *items)
-            self._queue += value.values()
+            self._queue += *value, *value.values()
         elif isinstance(value, list | collections.deque):
             self._hold(value, "[]", f"len({{0}}) == {len(value)}")
             for i, item in enumerate(value):
                 self._bind(value, i, f"{{0}}[{i}]", item)
         elif isinstance(value, dict | types.MappingProxyType | collections.ChainMap | collections.UserDict):
             self._hold(value, "[]", "[*{0}] == {1}", [*value])
+            self._queue += value
             for key, item in [*value.items()]:
                 self._bind(value, (key,), "{0}.get({1})", item, key)
 
     def _visit_function(self, function: types.FunctionType) -> None:
         names, scope = names_in(function.__code__), function.__globals__
-        if is_library(
-            scope.get("__name__")
-        ):  # its own globals are trusted, but it may read the objects that it is given
+        if is_library(scope.get("__name__")):  # its globals are trusted, but it may read the objects that it is given
             self._attributes |= names.attributes - _REFLECTION
             return
         mentioned = names.globals | names.attributes
@@ -204,8 +226,10 @@ class _Search:
             with contextlib.suppress(ImportError):
                 name = importlib.util.resolve_name(name, scope.get("__package__"))
                 self._queue += sys.modules.get(name), sys.modules.get(name.partition(".")[0])
-        for name in names.strings if mentioned & {"environ", "getenv"} else ():
-            self._hold(os.environ, name, f"{{0}}.get({name!r}) == {{1}}", os.environ.get(name))
+        self._strings |= names.strings
+        if mentioned & {"environ", "getenv"}:
+            self._reads_environment = True
+            self._variables |= names.strings
 
     def _visit_attributes(self, owner: Any) -> None:
         is_class, reflective = isinstance(owner, type), bool(self._attributes & _REFLECTION)

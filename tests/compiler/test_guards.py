@@ -1,12 +1,13 @@
 """Outside values: a change gives new code, and nothing else does."""
 
 import dataclasses
+import enum
 import functools
 import gc
-import os
 import sys
 import threading
 import types
+import typing
 import weakref
 
 import numpy as np
@@ -107,6 +108,10 @@ partial, bound = functools.partial(default, y=0), thing.method
 helper.attribute = 1
 long_list, long_dict, long_tuple = [1] * 999, dict.fromkeys(range(999), 1), (1,) * 999
 def whole(config): return config.own
+helpers, keyed, long_keyed = {helper}, {Thing: 0}, {Thing: 0} | long_dict
+def optional():
+    try: return thing.absent
+    except AttributeError: return 1
 """
 CHANGES = [
     ("X", "X = 2"),
@@ -143,6 +148,10 @@ CHANGES = [
     ("table[1, 2]['b']", "table[1, 2]['b'] = 2"),
     ("table.get('c', 1)", "table['c'] = 2"),
     ("len(members)", "members.add(6)"),
+    ("sum(each() for each in helpers)", "X = 2"),
+    ("[*keyed][0].size", "Base.size = 2"),
+    ("[*long_keyed][0].size", "Base.size = 2"),
+    ("optional()", "thing.absent = 2"),
     ("long_list[500]", "long_list[500] = 2"),
     ("long_dict[500]", "long_dict[500] = 2"),
     ("long_tuple[500]", "long_tuple = (2,) * 999"),
@@ -198,8 +207,10 @@ class Config:
     assert probe() == (112 if searched else 12)
 
 
-def test_an_environment_variable_that_the_trace_reads(monkeypatch):
-    probe = Probe(lambda: int(os.environ.get("SOME_TILE", "1")))
+@pytest.mark.parametrize("read", ["int(os.environ.get('SOME_TILE', 1))", "int(os.getenv(NAME, 1))", "get('SOME_TILE')"])
+def test_an_environment_variable_that_the_trace_reads(read, monkeypatch):
+    source = f"import os\nNAME = 'SOME_TILE'\ndef get(name): return int(os.getenv(name, 1))\ndef read(): return {read}"
+    probe = Probe(module(source, monkeypatch).read)
     assert probe() == 1
     monkeypatch.setenv("SOME_TILE", "2")
     assert probe() == 2
@@ -283,6 +294,29 @@ def test_methods_are_guarded_by_the_attributes_of_self(device):
     out = torch.zeros(1, device=device)
     flyc.compile(ops[3].run, torch.zeros(1, device=device))(out)
     assert out == 2
+
+
+def test_instances_that_differ_in_no_attribute_that_is_named():
+    @flyc.jit
+    def run(self, out, read: fx.Constexpr):
+        put(out, read(self)).launch()
+
+    def results(read, *instances):
+        outs = np.zeros((2 * len(instances), 1), np.int32)
+        for instance, out in zip(instances * 2, outs, strict=True):
+            run(instance, out, read)
+        return outs[:, 0].tolist()
+
+    named, choice = typing.NamedTuple("Named", [("size", typing.Any)]), enum.Enum("Choice", "A B")
+    frozen, plain = dataclasses.make_dataclass("Frozen", ["n"], frozen=True), type("Plain", (), {})
+    plain.special = plain()
+    plain.table = {plain(): 1, plain(): 2}
+    assert results(lambda self: self.size, named(1), named(2)) == [1, 2] * 2
+    assert results(lambda self: self.size[0], named([1]), named([2])) == [1, 2] * 2
+    assert results(lambda self: self.value, *choice) == [1, 2] * 2
+    assert results(lambda self: 1 + (self == frozen(5)), frozen(4), frozen(5)) == [1, 2] * 2
+    assert results(lambda self: plain.table[self], *plain.table) == [1, 2] * 2
+    assert results(lambda self: 1 + (self is plain.special), plain(), plain.special) == [1, 2] * 2
 
 
 def test_an_instance_is_not_kept_alive():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import statistics
 import types
@@ -255,7 +254,7 @@ class Autotuner:
         found, failures = [], []
         for config in configs:
             try:
-                with contextlib.nullcontext() if environment.compile_only() else compile_only():
+                with compile_only():
                     self._launch(call, config)
                 found.append(config)
             except Exception as error:

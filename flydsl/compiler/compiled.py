@@ -123,13 +123,14 @@ def compile_only(arch: str | None = None) -> Iterator[None]:
     """In this ``with`` block and this thread, calls of jit functions compile and load their code but launch nothing.
 
     No memory is touched, so torch's ``meta`` tensors will do. Given ``arch``, as in ``"sm_90a"``, CPU tensors stand in
-    for that GPU's, and the code goes to the disk cache.
+    for that GPU's, and the code goes to the disk cache. Given none, it keeps that of a block around it.
     """
-    token = environment.compile_only_block.set(gpu_target(arch).arch if arch else "")
+    block = environment.compile_only_block
+    token = block.set(gpu_target(arch).arch if arch else block.get() or "")
     try:
         yield
     finally:
-        environment.compile_only_block.reset(token)
+        block.reset(token)
 
 
 class Backend(NamedTuple):

@@ -182,6 +182,8 @@ def test_compiling_for_a_gpu_that_is_not_here(cache, monkeypatch):
     function = cache.restart()
     with flyc.compile_only("sm_80"):
         assert run(function) == [1, 1, 1] and flyc.get_backend().target == flyc.GPUTarget("cuda", "sm_80", 32)
+        with flyc.compile_only():  # as a library's warm-up does
+            assert flyc.get_backend().target == flyc.GPUTarget("cuda", "sm_80", 32)
     monkeypatch.setenv("COMPILE_ONLY", "1")
     monkeypatch.setenv("ARCH", "sm_80")
     cache.restart()(torch.empty(5, device="meta"))

@@ -12,7 +12,7 @@ from typing import Any
 from ..errors import CompileError
 from ..expr.annotations import Stream
 from ..expr.enum import AddressSpace
-from ..expr.numeric import Int32, Int64, NumericMeta, literal_type
+from ..expr.numeric import Boolean, Int32, Int64, NumericMeta, literal_type
 from ..expr.shared_memory import SharedMemory
 from ..expr.structure import map_leaves
 from ..ir import builder
@@ -166,8 +166,11 @@ class KernelCall:
 
         given = dict(self._bound.arguments)
         for name, value in given.items():
-            if isinstance(decorated._kinds[name], NumericMeta) and isinstance(value, int | float):
-                given[name] = decorated._kinds[name](value)
+            if isinstance(kind := decorated._kinds[name], NumericMeta) and isinstance(value, int | float):
+                given[name] = kind(value)
+                if kind.is_integer and kind is not Boolean and given[name].value != value:
+                    error = OverflowError if isinstance(value, int) else ValueError
+                    raise error(f"argument {name!r} of {decorated.__name__}: {value} does not fit {kind.__name__}")
         map_leaves(given, collect)
         if (nbytes := sum(map(_parameter_bytes, arguments))) > MAX_PARAMETER_BYTES:
             raise CompileError(

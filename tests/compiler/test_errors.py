@@ -388,6 +388,22 @@ def bad_grid(t, n):
     idle().launch(grid=(1, 70000))  # here
 
 
+@flyc.kernel
+def counted(count: fx.Int32):
+    pass
+
+
+@mistake(OverflowError, "'count' of counted: 4294967301 does not fit Int32", on_host=True)
+def kernel_argument_that_would_wrap(t, n):
+    counted(2**32 + 5).launch()  # here
+
+
+@mistake(ValueError, r"'count' of counted: 2\.5 does not fit Int32", on_host=True)
+def kernel_argument_that_would_be_truncated(t, n):
+    counted(4.0).launch()
+    counted(2.5).launch()  # here
+
+
 @mistake(LaunchError, "3000", on_host=True)
 def bad_block_at_run_time(t, n):
     idle().launch(block=n * 1000)  # here

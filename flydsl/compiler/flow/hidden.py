@@ -18,7 +18,7 @@ from ...errors import CompileError
 from ...ir.source import is_internal
 from ..bytecode import names_in
 from .atoms import unchanged
-from .state import Recorder, has_changed, is_users_class
+from .state import Recorder, attributes, has_changed, is_users_class
 
 _LARGEST_WATCHED_ARRAY = 1 << 16  # bytes
 
@@ -89,8 +89,9 @@ class Surroundings:
         for x, before in self._opaque:
             now = _state(x) or []
             if len(now) != len(before) or not all(map(unchanged, before, now)):
+                part = f"{'the attributes of ' * isinstance(x, list | dict)}a {type(x).__name__}"
                 raise CompileError(
-                    f"a {type(x).__name__} from outside {what} cannot change inside it; use a list, a dict or a tensor"
+                    f"{part} from outside {what} cannot change inside it; use a list, a dict or a tensor"
                 )
 
 
@@ -100,6 +101,8 @@ def _state(x: Any) -> list[Any] | None:
         return [x.tobytes()] if x.nbytes <= _LARGEST_WATCHED_ARRAY else []
     if isinstance(x, set | collections.deque | bytearray):
         return list(x)
+    if isinstance(x, list | dict):  # of a subclass. Its items are carried, and may be its attributes too
+        return [] if getattr(x, "__dict__", None) is x else [*itertools.chain(*attributes(x).items())]
     if isinstance(x, itertools.cycle):  # it shows no position, so it counts as moved
         return [object()]
     if not isinstance(x, Iterator):

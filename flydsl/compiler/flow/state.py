@@ -6,6 +6,7 @@ of a container run in C where they can, since an unrolled program may snapshot o
 
 from __future__ import annotations
 
+import argparse
 import collections.abc
 import copy
 import dataclasses
@@ -21,6 +22,7 @@ from typing import Any
 from .atoms import Later, Mismatch, describe
 
 _OPAQUE_PACKAGES = sys.stdlib_module_names | {"flydsl", "ml_dtypes", "numpy", "torch"}
+_RECORDS = types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList, collections.ChainMap
 _per_type: Any = functools.lru_cache(maxsize=1024)
 
 
@@ -56,7 +58,7 @@ def is_users_class(kind: type) -> bool:
 def is_container(kind: Any) -> bool:
     if hasattr(kind, "_map_leaves") or issubclass(kind, set | collections.deque):
         return False
-    return issubclass(kind, tuple | list | dict | types.CellType | types.SimpleNamespace) or is_users_class(kind)
+    return issubclass(kind, (tuple, list, dict, types.CellType, *_RECORDS)) or is_users_class(kind)
 
 
 @_per_type
@@ -77,12 +79,15 @@ def _contents(x: Any) -> tuple[range | list[Any], list[Any]]:
         return range(len(x)), list(x)
     if isinstance(x, types.CellType):
         return range(1), [x.cell_contents]
-    if not isinstance(x, dict):
-        slots = _declared(type(x), types.MemberDescriptorType) - {"__dict__"}
-        cached = _declared(type(x), functools.cached_property)
-        fields = {name: item for name, item in getattr(x, "__dict__", {}).items() if name not in cached}
-        x = fields | {name: getattr(x, name) for name in sorted(slots) if hasattr(x, name)}
+    x = x if isinstance(x, dict) else attributes(x)
     return list(x), list(x.values())
+
+
+def attributes(x: Any) -> dict[str, Any]:
+    slots = _declared(type(x), types.MemberDescriptorType) - {"__dict__"}
+    cached = _declared(type(x), functools.cached_property)
+    fields = {name: item for name, item in getattr(x, "__dict__", {}).items() if name not in cached}
+    return fields | {name: getattr(x, name) for name in sorted(slots) if hasattr(x, name)}
 
 
 def _fill(x: Any, keys: Iterable[Any], items: list[Any]) -> None:
@@ -122,6 +127,8 @@ class Recorder:
             return self.nodes[id(x)]
         self.nodes[id(x)] = x  # where it contains itself, it is an atom
         self.others.append(kind)
+        if kind is not list and kind is not dict and isinstance(x, list | dict):
+            self.others.append(x)  # its node holds its items, and not its attributes
         keys, items = _contents(x)
         node = Node(x, keys, items if all(map(_is_plain, set(map(type, items)))) else list(map(self, items)))
         self.nodes[id(x)] = node

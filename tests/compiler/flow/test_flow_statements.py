@@ -1,5 +1,6 @@
 """Each construct of docs/control_flow.md, against Python itself wherever Python can run it."""
 
+import argparse
 import collections
 import dataclasses
 import functools
@@ -301,6 +302,30 @@ def test_carried_containers(same):
         nested, two_names_for_one_list, the_first_value_is_kept, changed_and_then_dropped, buffers_swap,
         slots_and_static_neighbours, methods, queue, grows_after_a_return, function_defined_in_an_arm,
     )  # fmt: skip
+
+
+def test_containers_of_the_standard_library(same):
+    def changed(x):
+        space, table, row = argparse.Namespace(n=1), collections.UserDict(n=1), collections.UserList([1])
+        chain, counts = collections.ChainMap({"n": 1}), collections.defaultdict(int, n=1)
+        if x > 2:
+            space.n, table["n"], row[0], chain["n"], counts["n"] = 2, 20, 200, 2000, 20000
+        return space.n + table["n"] + row[0] + chain["n"] + counts["n"]
+
+    same(changed)
+
+
+@pytest.mark.parametrize("base", [list, dict])
+def test_attributes_beside_items_cannot_change(run, base):
+    def changed(x):
+        mixed = type("Mixed", (base,), {})()
+        mixed.n = 1
+        if x > 2:
+            mixed.n = 5
+        return mixed.n
+
+    with pytest.raises(flydsl.CompileError, match="the attributes of a Mixed from outside"):
+        run(changed)
 
 
 def test_carried_values_of_the_language(device):

@@ -134,3 +134,35 @@ def test_a_thread_that_spins_lets_the_others_run(device):
     turn, out = (torch.zeros(1, dtype=torch.int32, device=device) for _ in range(2))
     run(kernel, turn, out, block=128)
     assert out.item() == 3210
+
+
+@pytest.mark.parametrize("check", "01")
+def test_the_lanes_of_a_wave_stay_on_one_trip_of_a_loop(check, gfx950, monkeypatch):
+    @flyc.kernel
+    def kernel(out):
+        lane = fx.thread_idx.x
+        for i in range(3):
+            out[i, lane] = fx.rocdl.readfirstlane(fx.Int32, 10 * i + lane)
+            if lane < 2:
+                fx.rocdl.s_waitcnt(0)
+
+    monkeypatch.setenv("FLYDSL_CHECK", check)
+    run(kernel, out := poison((3, 4), "cpu", torch.int32), block=4)
+    assert out.tolist() == [[0] * 4, [10] * 4, [20] * 4]
+
+
+def test_a_wave_waits_for_its_lane_that_spins(gfx950):
+    """The second wave sends a value, after a meeting of its own lanes."""
+
+    @flyc.kernel
+    def kernel(flag, out):
+        me, value = fx.thread_idx.x, fx.Int32(0)
+        if me == 0:
+            while value == 0:
+                value = fx.atomic_load(fx.get_iter(flag))
+        out[me] = fx.rocdl.readfirstlane(fx.Int32, value)
+        if me == 64:
+            fx.atomic_store(fx.get_iter(flag), 7)
+
+    run(kernel, torch.zeros(1, dtype=torch.int32), out := poison((128,), "cpu", torch.int32), block=128)
+    assert out.tolist() == [7] * 64 + [0] * 64

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ...ir import types
@@ -66,6 +67,7 @@ class CpuThread(Lowering, Machine):
     """A function that runs on behalf of the thread that is its first argument."""
 
     prefix = "kernel"  # of its kernels' symbols
+    _reconvergences = 0  # how many have been emitted
 
     def __init__(self, warp_size: int, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -100,7 +102,22 @@ class CpuThread(Lowering, Machine):
                 m.ret(write(m, *m.arguments[1:]))
         return Val(self, "ptr", f"@{name}")
 
+    def _reconverge(self) -> None:
+        """Wait for those lanes of the warp that are further back in the kernel."""
+        self._reconvergences += 1
+        self.thread.position, self.state.group.reconverging = len(self._lines), 1
+        self.wait(self.thread.pointer("done"), self.const("i8", 0), "other lanes of its warp")
+
     # For the emitter
+
+    @contextlib.contextmanager
+    def forever(self) -> Iterator[str]:
+        """Positions compare only within one trip. So where the body has any, the lanes end each trip together."""
+        before = self._reconvergences
+        with super().forever() as end:
+            yield end
+            if self._reconvergences > before:
+                self._reconverge()
 
     def check(self, condition: Val, message: str, *details: Operand) -> None:
         with self.when(~condition):
@@ -197,7 +214,10 @@ class CpuThread(Lowering, Machine):
         thread, place, bits = self.thread, address.to("i64"), value.bitcast(f"i{bits_of(value.type)}").to("i64")
         runtime.note_poll(self, self.me, place, bits)
         thread.waits_for = self.string("an atomic to change")
+        if self.warp_size == WAVE:  # a wave runs in step, so no lane gets past one that spins
+            thread.position = len(self._lines)
         self.suspend()
+        thread.position = 0
 
     def _arrive(self, meeting: Record, what: str | None, action: Operand) -> None:
         runtime.arrive(self, self.me, meeting.address, action, self.string(what) if what else 0)
@@ -218,8 +238,8 @@ class CpuThread(Lowering, Machine):
         self._meet(self.state.block.everyone, "a block barrier")
 
     def first_active(self, value: Val) -> Val:
-        self.thread.position, self.thread.offer, self.state.group.reconverging = len(self._lines), value, 1
-        self.wait(self.thread.pointer("done"), self.const("i8", 0), "other lanes of its warp")
+        self.thread.offer = value
+        self._reconverge()
         return self.thread.offer
 
     def cluster_barrier(self) -> None:

@@ -73,23 +73,24 @@ def _is_blocked(code: Code, thread: Record) -> Val:
 def reconverge(code: Code, address: Val, count: Val) -> None:
     """In each warp, let the lanes that wait at the earliest position go on together. Returns whether any did.
 
-    This runs when no thread can advance, so all lanes that were coming that way have arrived.
+    This runs when no thread can advance, so all lanes that were coming that way have arrived, unless they spin: then
+    theirs is the earliest position, and none goes on.
     """
     group, released = Record(Group, address), code.variable("i1", 0)
+    group.reconverging = 0
     with code.loop(count) as i:
         thread = _thread(group, i)
         warp = Record(Warp, thread.warp)
         with code.when(thread.lane.eq(0)):
             warp.position = FOREVER
         with code.when((thread.position > 0) & (thread.position < warp.position)):
-            warp.position, warp.offer = thread.position, thread.offer
+            warp.position, warp.offer, group.reconverging = thread.position, thread.offer, 1
     with code.loop(count) as i:
         thread = _thread(group, i)
         warp = Record(Warp, thread.warp)
-        with code.when(thread.position.eq(warp.position)):
+        with code.when(thread.position.eq(warp.position) & thread.watch.ne(0)):
             thread.position, thread.watch, thread.offer = 0, 0, warp.offer
             released.set(1)
-    group.reconverging = released.get()
     code.ret(released.get())
 
 

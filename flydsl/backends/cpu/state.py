@@ -65,7 +65,8 @@ class Block(Structure):
 class Thread(Structure):
     """While ``watch`` is set, the thread waits for the byte there to differ from ``seen``.
 
-    While ``position`` is set, it waits at that place in the kernel for other lanes, with ``offer`` for them.
+    While ``position`` is set, it waits at that place in the kernel for other lanes, with ``offer`` for them; or,
+    with no ``watch``, it has read an atomic there.
     """
 
     _fields_ = (
@@ -85,7 +86,7 @@ class Group(Structure):
         ("escape", c_int64 * 64),  # a jmp_buf
         *pointers("threads", "shared", "queues", "frames", "culprit", "message"),
         *integers("number"),  # among the launch's groups
-        *integers("reconverging"),  # whether any thread has a position
+        *integers("reconverging"),  # whether any thread may be waiting at a position
         ("details", c_int64 * MAX_DETAILS),
         ("cluster", Rendezvous),
         ("grid", Rendezvous),  # unlike the others, it also waits for threads that have exited

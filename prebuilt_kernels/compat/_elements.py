@@ -13,11 +13,14 @@ _HALF_BINADE = 0x400000  # the top fraction bit of an f32
 
 
 def in_groups(name: str, x: torch.Tensor, dtypes: tuple[torch.dtype, ...], size: int) -> torch.Tensor:
-    """``x``, checked, with its last axis cut into groups of ``size``."""
+    """``x``, checked, with its last axis cut into groups of ``size``.
+
+    It is made contiguous, and so is what is computed from it: the GEMM takes a pointer to that, and no strides.
+    """
     check_tensor(name, x, dtypes)
     if not x.ndim or x.shape[-1] % size:
         raise ValueError(f"the last axis of {name} must be a multiple of {size}, got the shape {tuple(x.shape)}")
-    return x.unflatten(-1, (x.shape[-1] // size, size))
+    return x.contiguous().unflatten(-1, (x.shape[-1] // size, size))
 
 
 def encode(x: torch.Tensor, form: Format) -> torch.Tensor:
@@ -55,7 +58,8 @@ def f32_to_mxfp4(x: torch.Tensor) -> torch.Tensor:
 
 def mxfp4_to_f32(x: torch.Tensor) -> torch.Tensor:
     """The values of packed fp4: two for each byte of the last axis."""
-    pairs = in_groups("x", x, (torch.uint8, FP4X2), 1).view(torch.uint8)
+    check_tensor("x", x, (torch.uint8, FP4X2))
+    pairs = in_groups("x", x.view(torch.uint8), (torch.uint8,), 1)
     return _decode(torch.cat((pairs & 15, pairs >> 4), -1).flatten(-2), FORMATS["fp4"])
 
 

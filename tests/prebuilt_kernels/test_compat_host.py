@@ -82,6 +82,22 @@ def test_the_third_results():
     assert torch.equal(values, MXTensor(padded, scales, "fp6").dequantize())
 
 
+@pytest.mark.parametrize("name", ["per_1x32_f4_quant", "per_1x32_f6_quant", "per_1x32_f8_quant", "f32_to_mxfp4"])
+def test_the_codes_of_a_transposed_matrix_lie_row_by_row(name):
+    """The GEMM is given only their address."""
+    x = normal(64, 6).T
+    codes, expected = (getattr(compat, name)(each) for each in (x, x.contiguous()))
+    codes, expected = (raw(each[0] if isinstance(each, tuple) else each) for each in (codes, expected))
+    assert codes.is_contiguous() and torch.equal(codes, expected)
+
+
+def test_strided_codes_are_packed_and_unpacked():
+    packed = random_bytes(8, 6).T
+    assert compat.pack_uint4(packed).is_contiguous() and compat.pack_fp6_e2m3(packed).is_contiguous()
+    values = compat.mxfp4_to_f32(packed.view(torch.float4_e2m1fn_x2))
+    assert torch.equal(raw(compat.f32_to_mxfp4(values)), packed)
+
+
 def grid(x):
     return torch.meshgrid(*map(torch.arange, x.shape[-2:]), indexing="ij")
 

@@ -86,6 +86,11 @@ def optimize(text: str, machine: Any, level: int, libraries: Sequence[bytes] = (
         return module
 
 
+def has_maths(text: str) -> bool:
+    """Whether the MLIR module with this text may call a vendor's maths library."""
+    return any(mark in text for mark in ("math.", "arith.remf", "fly.erfc"))
+
+
 def assembly(module: Any, machine: Any) -> str:
     with _lock:
         return machine.emit_assembly(module)

@@ -14,7 +14,7 @@ __all__ = ["compile", "fingerprint", "load"]
 
 
 def fingerprint(text: str) -> Sequence[object]:
-    libdevice = maths.libdevice() if any(mark in text for mark in ("math.", "arith.remf", "fly.call")) else None
+    libdevice = maths.libdevice() if toolchain.has_maths(text) or "fly.call" in text else None
     return toolchain.VERSIONS, toolchain.portable_cpu(), libdevice.read_bytes() if libdevice else b""
 
 

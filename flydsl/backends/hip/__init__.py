@@ -16,7 +16,7 @@ def fingerprint(text: str) -> Sequence[object]:
     """The linker is no part of it: it only lays out what LLVM wrote, and a shipped cache must work without one."""
     from . import maths
 
-    ocml = maths.ocml() if any(mark in text for mark in ("math.", "arith.remf", "fly.erfc")) else None
+    ocml = maths.ocml() if toolchain.has_maths(text) else None
     return toolchain.VERSIONS, toolchain.portable_cpu(), ocml.read_bytes() if ocml else b""
 
 

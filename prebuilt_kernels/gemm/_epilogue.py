@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flydsl.compiler as flyc
@@ -52,7 +53,7 @@ class Epilogue:
         self._warpgroup, self._thread = divmod(fx.thread_idx.x, WARPGROUP)
         if plan.staged_bytes:
             buffers = fx.recast_iter(dtype, ring.staging).view(staging_layout(plan, dtype, SLAB, 2, plan.warpgroups))
-            self._staging = buffers[None, None, None, self._warpgroup]
+            self._buffers = [buffers[None, None, i, self._warpgroup] for i in range(2)]
         end = fx.recast_iter(fx.Float32, ring.staging + plan.epilogue_bytes)
         self._token_factors = end - (self._warpgroup + 1) * plan.tokens
 
@@ -99,6 +100,7 @@ class Epilogue:
         self._meet_with_buffers_free()
         if plan.splits > 1:
             exchange = self._publish(sums)
+        stage = self._stager() if plan.staged_bytes else None
         places = itertools.product(fx.range_constexpr(plan.slabs), fx.range_constexpr(plan.tokens // plan.piece))
         for number, (slab, piece) in enumerate(places):
             if plan.splits == 1 or (number * plan.warpgroups + self._warpgroup) % plan.splits == fx.block_idx.x:
@@ -109,10 +111,10 @@ class Epilogue:
                 if biases is not None:
                     values = values + _by_row(biases[slab], plan)
                 corner = self._first_row(tile, slab), tile.token + piece * plan.piece, tile.batch
-                if plan.staged_bytes:
-                    self._store_staged(
-                        values, corner, number * math.gcd(plan.warpgroups, plan.splits) // plan.splits % 2
-                    )
+                if stage is not None:
+                    buffer = number * math.gcd(plan.warpgroups, plan.splits) // plan.splits % 2
+                    stage(values, buffer)
+                    self._store_staged(buffer, corner)
                 else:
                     self._store_direct(values, corner)
         if plan.splits > 1:
@@ -171,19 +173,27 @@ class Epilogue:
         if self._plan.staged_bytes or self._folded:
             self._meet()
 
-    @flyc.jit
-    def _store_staged(self, values: Any, corner: tuple[Any, Any, Any], buffer: int) -> None:
-        """Transpose through shared memory, and leave the rest to TMA. Two buffers take turns."""
-        plan, tma, tile = self._plan, self._output.tma, self._staging[None, None, buffer]
-        mma = warpgroup_mma(plan.piece, fx.BFloat16)
-        if plan.staged_bytes == 2:
-            atom = fx.make_copy_atom(nvvm.StMatrix(min(4, plan.piece // 4), transpose=True), tile.dtype)
-            copy = fx.make_tiled_copy_C(atom, mma).get_slice(self._thread)
-            fragment = fx.make_rmem_tensor(copy.partition_S(tile).shape, tile.dtype)
+    def _stager(self) -> Callable[[Any, int], None]:
+        """A function that transposes a piece into one of the two buffers, which take turns."""
+        plan, mma = self._plan, warpgroup_mma(self._plan.piece, fx.BFloat16)
+        if plan.staged_bytes == 4:
+            tCs = [mma.partition_C(tile) for tile in self._buffers]
+            return lambda values, buffer: tCs[buffer].store(values)
+        dtype = self._output.tensor.dtype
+        atom = fx.make_copy_atom(nvvm.StMatrix(min(4, plan.piece // 4), transpose=True), dtype)
+        copy = fx.make_tiled_copy_C(atom, mma).get_slice(self._thread)
+        fragment = fx.make_rmem_tensor(copy.partition_S(self._buffers[0]).shape, dtype)
+        targets = [copy.partition_D(tile) for tile in self._buffers]
+
+        def stage(values: Any, buffer: int) -> None:
             fragment.store(values)
-            fx.copy(copy, fragment, copy.partition_D(tile))
-        else:
-            mma.partition_C(tile).store(values)
+            fx.copy(copy, fragment, targets[buffer])
+
+        return stage
+
+    @flyc.jit
+    def _store_staged(self, buffer: int, corner: tuple[Any, Any, Any]) -> None:
+        plan, tma, tile = self._plan, self._output.tma, self._buffers[buffer]
         nvvm.fence_proxy_async()
         self._meet_with_buffers_free()
         if self._thread == 0:

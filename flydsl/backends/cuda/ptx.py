@@ -1,5 +1,6 @@
 """Kernels as PTX."""
 
+import itertools
 from collections.abc import Sequence
 
 from ...environment import Options
@@ -74,7 +75,7 @@ class _Kernel(Lowering, Ptx):
         constraints += map(str, range(len(tied)))
         # An empty statement only pins its tied values, and so need not claim to touch memory.
         constraints += ["~{memory}"] * bool(text and not pure)
-        type = "void" if not outputs else outputs[0] if len(outputs) == 1 else f"{{{', '.join(outputs)}}}"
+        type = self._struct(outputs) if len(outputs) > 1 else outputs[0] if outputs else "void"
         effects, attributes = ("", "nounwind memory(none)") if pure else ("sideeffect", "convergent nounwind")
         arguments = ", ".join(map(str, [*inputs, *tied]))
         call = self.invoke(
@@ -83,6 +84,12 @@ class _Kernel(Lowering, Ptx):
         if len(outputs) == 1:
             return [call]
         return [self.emit(output, f"extractvalue {call}, {i}") for i, output in enumerate(outputs)]
+
+    def _struct(self, members: Sequence[str]) -> str:
+        """It gets a name, or its hundreds of members would be spelled out in the use of each."""
+        name = "%" + ".".join(f"{type}x{len([*run])}" for type, run in itertools.groupby(members))
+        self.module.globals[name] = f"{name} = type {{{', '.join(members)}}}"
+        return name
 
     def instruction(self, instruction: Instruction, operands: Sequence[Val]) -> Results:
         return instruction.ptx(self, *operands)

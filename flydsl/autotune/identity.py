@@ -62,7 +62,8 @@ def encode(value: Any) -> Any:
 def source_digest(function: Any) -> str:
     """Tells apart functions of one name: two versions, or two products of one factory.
 
-    It covers the text, the constants named in it, and the same of the kernels and same-module helpers that it names.
+    It covers the text, its defaults and the constants named in it, and the same of the kernels and same-module helpers
+    that it names.
     """
     parts, queue = list[Any](), [function]
     for each in queue:
@@ -77,6 +78,8 @@ def source_digest(function: Any) -> str:
         for name, cell in zip(code.co_freevars, each.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # not bound yet
                 named[name] = cell.cell_contents
+        parameters = inspect.signature(each, follow_wrapped=False).parameters.values()
+        named |= {one.name: one.default for one in parameters if one.default is not one.empty}
         for name, value in named.items():
             if isinstance(value, Decorated):
                 queue += {value._source.function}.difference(queue)

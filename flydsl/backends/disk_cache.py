@@ -41,7 +41,7 @@ def _checksum(key: str, body: bytes) -> bytes:
 def _own_source() -> bytes:
     tree = os.walk(Path(__file__).parent.parent)
     paths = sorted(os.path.join(folder, name) for folder, _, names in tree for name in names if name.endswith(".py"))
-    return hashlib.sha256(_join([Path(path).read_bytes() for path in paths])).digest()
+    return hashlib.sha256(_join([Path(path).read_bytes() for path in paths if os.path.exists(path)])).digest()
 
 
 def key_of(*inputs: object) -> str:

@@ -258,7 +258,12 @@ class Boolean(Integer):
             message = message.replace("{", "{{").replace("}", "}}")
         if len(details) > 3:
             raise ValueError(f"a requirement's message takes at most 3 details, got {len(details)}")
-        message.format(*[0] * len(details))  # a malformed message fails now, and not when it is needed
+        try:
+            message.format(*[0] * len(details))  # a malformed message fails now, and not when it is needed
+        except (LookupError, ValueError):
+            raise ValueError(
+                f"a requirement's message has a {{}} for each detail and no more, got {message!r}"
+            ) from None
         if not (self.is_static() and self._value):
             operands = [self._ir(), *(Int64(detail)._ir() for detail in details)]
             builder.current().op("fly.require", operands, (), {"message": message})

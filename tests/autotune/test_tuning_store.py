@@ -217,3 +217,8 @@ def test_an_invalid_artifact_is_ignored(artifact, change):
     artifact.write_text(json.dumps(json.loads(artifact.read_text()) | change))
     with pytest.warns(UserWarning, match="ignoring the tuning artifact"):
         assert call(A, B, artifact_name="double.v1").timed == [0, 1]
+
+
+def test_functions_that_differ_only_in_a_default_are_told_apart():
+    first, second, again = (identity.encode(lambda x, factor=factor: x * factor) for factor in (2, 3, 2))
+    assert first == again != second

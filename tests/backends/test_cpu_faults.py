@@ -154,3 +154,16 @@ def test_a_block_may_not_exit_under_a_load():
 
     with pytest.raises(flydsl.KernelError, match="exited while this copy into its shared memory was in flight"):
         launch(torch.zeros(32, dtype=torch.int32))
+
+
+@pytest.mark.parametrize(
+    ("message", "error", "shown"),
+    [("thread {} is too late", flydsl.KernelError, "thread 3 is too late"), ("bad {x}", ValueError, "for each detail")],
+)
+def test_a_requirement_of_the_users(message, error, shown):
+    @flyc.kernel
+    def kernel(x):
+        (fx.thread_idx.x < 3).require(message, fx.thread_idx.x)
+
+    with pytest.raises(error, match=shown):
+        run(kernel, torch.zeros(1), block=4)

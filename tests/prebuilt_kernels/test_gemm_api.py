@@ -122,9 +122,10 @@ def test_split_k_gives_the_same_bits_under_graph_replay_and_on_concurrent_stream
 
 
 @pytest.mark.gpu
-def test_a_chain_of_products_sees_each_result_complete():
+@pytest.mark.parametrize("m", [1, 64])
+def test_a_chain_of_products_sees_each_result_complete(m):
     """Each kernel starts before the one ahead of it has ended."""
-    x, b = normal(64, 2048, device="cuda").bfloat16(), preshuffle(encode(normal(2048, 2048, device="cuda") / 45, "fp4"))
+    x, b = normal(m, 2048, device="cuda").bfloat16(), preshuffle(encode(normal(2048, 2048, device="cuda") / 45, "fp4"))
 
     def chain(pause):
         y = x

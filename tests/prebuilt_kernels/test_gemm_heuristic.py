@@ -50,7 +50,14 @@ def test_all_batch_sizes_share_a_few_configs():
 @pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")
 @pytest.mark.parametrize(
     ("m", "k", "dtype"),
-    [(1, 8192, "fp8"), (64, 8192, "bf16"), (128, 8192, "fp6"), (512, 28672, "fp4"), (8192, 8192, "fp4")],
+    [
+        (1, 8192, "fp8"),
+        (64, 8192, "bf16"),
+        (128, 8192, "fp6"),
+        (512, 28672, "fp4"),
+        (8192, 8192, "fp4"),
+        (5133, 32768, "bf16"),
+    ],
 )
 def test_ptxas_neither_spills_nor_serialises_wgmma(m, k, dtype, dumped, tmp_path):
     config = choose_config(problem(m, k=k, may_fold=dtype in ("fp4", "fp6")), H100)

@@ -85,10 +85,7 @@ def checked_inputs(q: torch.Tensor, k: Any, v: Any, lengths: Any, table: Any, si
 
 def check_states(outs: Any, lses: Any) -> None:
     check_tensor("outs", outs, (*_HALVES, torch.float32))
-    check_tensor("lses", lses, (torch.float32,))
     check_device("outs", outs.device)
-    check_device("lses", lses.device, "outs", outs.device)
     if outs.ndim not in (3, 4) or not outs.shape[-1]:
         raise ValueError(f"outs must have the shape [S, B, Hq, D] or [S, Hq, D] with D > 0, got {list(outs.shape)}")
-    if lses.shape != outs.shape[:-1]:
-        raise ValueError(f"lses must have the shape {list(outs.shape[:-1])}, got {list(lses.shape)}")
+    check_like("lses", lses, (torch.float32,), outs.shape[:-1], "outs", outs.device)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._operators import config_from_text, config_to_text, detached, field_names
-from .._tensors import check_tensor
+from .._tensors import check_like
 from ._config import AttentionConfig
 from ._launch import attend, merge
 
@@ -20,9 +20,7 @@ def traced_attend(arguments: tuple[Any, ...], return_lse: bool, schedule: str, o
     options = softcap, window, bool(return_lse), schedule, config_to_text(config, AttentionConfig, _FIELDS)
     result, *lse = torch.ops.prebuilt_kernels.decode_attention(*tensors, scale, *factors, *options)
     if out is not None:
-        check_tensor("out", out, (result.dtype,))
-        if out.shape != result.shape or out.device != result.device:
-            raise ValueError("out must have the shape of q, and be on its device")
+        check_like("out", out, (result.dtype,), result.shape, "q", result.device)
         result = out.copy_(result)
     return (result, lse[0]) if return_lse else result
 

@@ -39,8 +39,9 @@ _STARVED = 1.42  # how much longer a loop takes if the stage that it reads ahead
 
 
 def _candidates(problem: Problem, multiprocessors: int) -> Iterator[GemmConfig]:
+    suitable = token_tiles(problem)
     for (tile_m, tile_n, resident), stage_ks in _TILES.items():
-        if tile_m in token_tiles(problem):
+        if tile_m in suitable:
             for split_k in splits(problem, tile_m, tile_n, multiprocessors * resident):
                 for fold, stage_k in enumerate(stage_ks[: 1 + problem.may_fold]):
                     yield _config(tile_m, tile_n, resident, max(64, stage_k // problem.planes), split_k, bool(fold))

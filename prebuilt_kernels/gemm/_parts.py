@@ -13,7 +13,7 @@ from ._operands import Activations, Plain, Weights
 from ._packing import SLAB
 from ._weights import PREPARE
 
-# With the 35 MB at most that the Hopper kernel spills long sums to, these keep the workspace under 1 GiB.
+# With the 39 MB at most that the Hopper kernel spills long sums to, these keep the workspace under 1 GiB.
 ACTIVATION_BYTES, WEIGHT_BYTES = 640 << 20, 320 << 20
 
 

@@ -190,8 +190,9 @@ def test_bad_arguments_are_named_before_anything_is_written(arguments, error, me
     assert (X == 1).all()
 
 
-def test_after_a_warm_up_no_smaller_batch_compiles(device, monkeypatch):
-    x, b = normal(40, 256, device=device).half(), preshuffle(encode(normal(384, 256, device=device), "fp4"))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_after_a_warm_up_no_smaller_batch_compiles(device, dtype, monkeypatch):
+    x, b = normal(40, 256, device=device).to(dtype), preshuffle(encode(normal(384, 256, device=device), "fp4"))
     warm_up_gemm(x, b, out_dtype=torch.float16)
     monkeypatch.setenv("FLYDSL_RUNTIME_RUN_ONLY", "1")
     for m in (1, 8, 9, 23, 40):

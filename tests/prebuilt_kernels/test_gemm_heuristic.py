@@ -34,6 +34,7 @@ def test_every_problem_gets_a_config_that_fits(batch, m, n, blocks, formats, sta
     config = choose_config(task, multiprocessors)
     plan = make_plan(config, task)
     assert plan.ring_bytes + plan.vector_bytes + plan.epilogue_bytes + 16 * plan.stages + 1024 <= 227 * 1024
+    assert config.split_k == 1 or tiles(task, config.tile_m, config.tile_n) * config.split_k <= 2 * multiprocessors
     assert config in hopper_configs(task, multiprocessors)  # or a saved winner would not outlive the heuristic
 
 
@@ -70,7 +71,7 @@ def test_ptxas_neither_spills_nor_serialises_wgmma(m, k, dtype, dumped, tmp_path
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
     assert "Potential Performance Loss" not in report
     spills = list(map(int, re.findall(r"(\d+) bytes spill stores", report)))
-    assert len(spills) == report.count("Compiling entry function")
+    assert len(spills) == report.count("Compiling entry function") > 0
     assert sum(spills) <= 16 * (config.fold and config.tile_m == 256)  # addresses that its loop over K has no use for
 
 

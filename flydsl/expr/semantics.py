@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..ir import builder
+from ..ir.bindings import mlir
 from ..ir.types import shaped
 from . import numeric as n
 from .fast_math import flags_attribute
@@ -66,7 +67,7 @@ def apply_float(name: str, *operands: Any, fastmath: Any = None, least_width: in
     dtype = operands[0].dtype
     if dtype.width < least_width:
         return apply_float(name, *(operand.to(n.Float32) for operand in operands), fastmath=fastmath).to(dtype)
-    return apply(name, *operands, fastmath=flags_attribute(fastmath))
+    return apply(mlir().float_op(name), *operands, fastmath=flags_attribute(fastmath))
 
 
 def binary(name: str, left: Any, right: Any) -> Any:

@@ -66,6 +66,20 @@ class Mlir:
         return Syntax(f"array<i64: {listed}>" if self._has_dense_masks else f"[{listed}]")
 
     @functools.cached_property
+    def _misfolds_maxnum(self) -> bool:
+        module = self.parse(
+            "func.func @f(%x: f32) -> f32 { %c = arith.constant 0xFF800000 : f32 "
+            "%y = arith.maxnumf %x, %c : f32 return %y : f32 }"
+        )
+        self.optimize(module)
+        return "maxnumf" not in module_text(module)
+
+    def float_op(self, name: str) -> str:
+        """The name to trace it under. LLVM 19 folds ``maxnumf(x, -inf)`` to ``x``, even a NaN, but knows no ``fly``."""
+        is_at_risk = name in ("arith.maxnumf", "arith.minnumf") and self._misfolds_maxnum
+        return name.replace("arith", "fly") if is_at_risk else name
+
+    @functools.cached_property
     def dimensions(self) -> dict[str, Syntax]:
         """The attribute for each of the axes x, y and z, whose spelling differs between versions of LLVM."""
         reads = self.parse("\n".join(f"gpu.thread_id {axis}" for axis in "xyz"))

@@ -64,6 +64,8 @@ class Autotuner(tuner.Autotuner):
         do_bench_fn: Callable[..., float] | None = None,
         default: Config | Callable[..., Config] | None = None,
         artifact_name: str | None = None,
+        *,
+        outputs: Iterable[str] | None = None,
     ) -> None:
         options = Options(
             configs=configs if callable(configs) else checked_configs(configs, "configs"),
@@ -78,7 +80,7 @@ class Autotuner(tuner.Autotuner):
             do_bench=do_bench_fn,
             default=default,
             artifact_name=artifact_name,
-            outputs=None,
+            outputs=None if outputs is None else checked_names(outputs, "outputs"),
         )
         super().__init__(fn if isinstance(fn, JitFunction) else _Untraced(fn), options)
 

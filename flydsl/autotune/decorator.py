@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from .config import Config, Hook
-from .options import Options, checked_configs, checked_names
 
 if TYPE_CHECKING:
     from ..compiler.jit import JitFunction
-    from .tuner import Autotuner
+    from .any_function import Autotuner
 
 
 def autotune(
@@ -51,7 +50,9 @@ def autotune(
         A decorator, which gives an :class:`~flydsl.autotune.Autotuner`.
 
     Raises:
-        TypeError: if it is written as a bare ``@autotune``, with no configs.
+        TypeError: if it is written as a bare ``@autotune``, or not above ``@flyc.jit``, or an option is not of its
+            kind.
+        ValueError: if ``configs`` is empty, or an option is out of range or names a parameter that the function lacks.
 
     Example:
         >>> @flyc.kernel
@@ -67,23 +68,18 @@ def autotune(
         >>> x[-1]
         tensor(999.)
     """
-    from .tuner import Autotuner
+    from ..compiler.jit import JitFunction
+    from .any_function import Autotuner
 
     if hasattr(configs, "compile_hints"):
         raise TypeError("autotune needs its configs: write @autotune(configs=[...]) above @flyc.jit")
-    options = Options(
-        configs=configs if callable(configs) else checked_configs(configs, "configs"),
-        key=checked_names(key, "key"),
-        warmup=warmup,
-        rep=rep,
-        prune_configs_by=prune_configs_by,
-        reset_to_zero=checked_names(reset_to_zero, "reset_to_zero"),
-        restore_value=checked_names(restore_value, "restore_value"),
-        pre_hook=pre_hook,
-        post_hook=post_hook,
-        do_bench=do_bench,
-        default=default,
-        artifact_name=artifact_name,
-        outputs=None if outputs is None else checked_names(outputs, "outputs"),
-    )
-    return lambda function: Autotuner(function, options)
+
+    def decorate(function: JitFunction) -> Autotuner:
+        if not isinstance(function, JitFunction):
+            raise TypeError(f"@autotune goes above @flyc.jit, but was given {function!r}")
+        return Autotuner(
+            function, configs, key, warmup, rep, prune_configs_by, reset_to_zero, restore_value, pre_hook, post_hook,
+            do_bench, default, artifact_name, outputs=outputs,
+        )  # fmt: skip
+
+    return decorate

@@ -38,8 +38,6 @@ class Autotuner:
     __name__: str
 
     def __init__(self, function: JitFunction, options: Options) -> None:
-        if not isinstance(function, JitFunction):
-            raise TypeError(f"@autotune goes above @flyc.jit, but was given {function!r}")
         functools.update_wrapper(self, function, updated=())
         self.fn, self._options, self._parameters = function, options, Parameters(function)
         for option in ("key", "reset_to_zero", "restore_value", "outputs"):

@@ -10,7 +10,7 @@ import torch
 
 import flydsl.compiler as flyc
 import flydsl.expr as fx
-from flydsl.autotune import Config, autotune, devices
+from flydsl.autotune import Autotuner, Config, autotune, devices
 from tests.autotune.tuning_support import Tuned, affine
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -193,6 +193,7 @@ def test_misplaced_uses():
     with pytest.raises(TypeError, match=r"goes above @flyc\.jit"):
         autotune([Config()])(affine.__wrapped__)
     tuned = autotune([Config(**A)])(affine)
+    assert isinstance(tuned, Autotuner)
 
     @flyc.jit
     def outer(x, out):

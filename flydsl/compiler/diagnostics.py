@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from types import CodeType, FrameType, TracebackType
 
 from .. import environment
+from ..expr.numeric import SCALAR_TYPES
 from ..ir.source import Site, is_users
 
 WITHOUT_SOURCE: weakref.WeakSet[CodeType] = weakref.WeakSet()  # decorated functions that could not be rewritten
@@ -18,7 +19,7 @@ def for_user(error: Exception) -> Exception:
     """Drop this package's frames from the traceback. If the error is this package's, name the user's line in it."""
     entries = list(_entries(error.__traceback__))
     own = [entry for entry in entries if is_users(entry.tb_frame.f_code)]
-    raised_here = own and (own[-1] is not entries[-1] or isinstance(error, RecursionError))
+    raised_here = own and (own[-1] is not entries[-1] or isinstance(error, RecursionError) or _indexes_scalar(error))
     if raised_here and len(error.args) == 1 and isinstance(error.args[0], str) and not hasattr(error, "_site"):
         site = error._site = Site(own[-1].tb_frame.f_code.co_filename, own[-1].tb_lineno)  # type: ignore[attr-defined]
         line = linecache.getline(*site).strip()
@@ -50,9 +51,19 @@ def _entries(entry: TracebackType | None) -> Iterator[TracebackType]:
         entry = entry.tb_next
 
 
+def _indexes_scalar(error: Exception) -> bool:
+    """Scalars have no ``__getitem__`` that could refuse, since Python and NumPy would then take them for sequences."""
+    found = type(error) is TypeError and re.match(
+        r"'(\w+)' object (is not subscriptable|does not support item)", str(error)
+    )
+    return bool(found and any(dtype.__name__ == found[1] for dtype in SCALAR_TYPES))
+
+
 def _explanations(error: Exception, frame: FrameType, line: str) -> Iterator[str]:
     if isinstance(error, RecursionError):
         yield "both arms of a run-time `if` are traced, so only a static condition can end a recursion"
+    if _indexes_scalar(error):
+        yield "a tensor's x[i] is one element, whatever its rank: write x[i, j], or x[i, None] for a row"
     if not re.search(r"run-time \w+ cannot|static", error.args[0]):
         return
     if frame.f_code in WITHOUT_SOURCE:

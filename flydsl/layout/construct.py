@@ -108,7 +108,7 @@ def make_fragment_layout_like(tensor: LayoutLike) -> Layout:
     """
     layout = outer_layout(tensor)
     if not layout.is_static_shape:
-        raise LayoutError(f"a fragment needs a static shape, got {tree_text(layout.shape_tree)}")
+        raise LayoutError(f"a fragment needs a static shape, got {tree_text(layout.shape_tree)}; take a tile first")
     if layout.rank <= 1:
         return make_ordered_layout(layout.shape_tree, 0)
     values, *others = modes(layout)

@@ -121,6 +121,8 @@ def e8m0_shuffle(scale: torch.Tensor) -> torch.Tensor:
         torch.Size([256, 8])
     """
     check_tensor("scale", scale, (torch.uint8, E8M0))
-    data = _bytes("scale", scale, (2,), 1, 1)
+    if scale.ndim != 2:
+        raise ValueError(f"scale must be a matrix, [rows, K/32]; reshape it from {tuple(scale.shape)}")
+    data = scale.view(torch.uint8)
     padded = torch.nn.functional.pad(data, (0, -data.shape[1] % SCALE_COLUMNS, 0, -data.shape[0] % _PADDED_ROWS))
     return shuffle_scale_w4(padded, 1, False).view(scale.dtype)

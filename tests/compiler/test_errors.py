@@ -146,11 +146,28 @@ def arms_disagree(t, n):
     y += 1  # here
 
 
-@mistake(TypeError, "'total' must keep its type.*Int32.* and Float32")
+@mistake(TypeError, r"'total' must keep its type.*Int32.* and Float32; start from a value such as 0\.0")
 def loop_changes_a_type(t, n):
     total = 0
     for i in range(n):  # here
         total += t[i]
+
+
+@mistake(TypeError, r"both Float32 and Float64; start from .* fx\.Float64\(0\), or .*\.to\(fx\.Float32\)")
+def loop_widens_a_type(t, n):
+    total = 0.0
+    for i in range(n):  # here
+        total += t[i].to(fx.Float64)
+
+
+@mistake(TypeError, r"not subscriptable.*x\[i, None\] for a row")
+def reads_an_element_as_a_row(t, n):
+    t[0] = t[n][0]  # here
+
+
+@mistake(TypeError, r"item assignment.*write x\[i, j\]")
+def writes_an_element_as_a_row(t, n):
+    t[n][0] = 1.0  # here
 
 
 @mistake(TypeError, "'best' must keep its type.*None")

@@ -191,10 +191,12 @@ def test_packed_elements_can_be_read_one_by_one(device, dtype):
 @pytest.mark.parametrize(
     ("mistake", "error", "message"),
     [
-        (lambda x, i: x.load(), TypeError, "needs a static shape"),
+        (lambda x, i: x.load(), TypeError, "needs a static shape.*only at run time.*local_tile.*from_dlpack"),
         (lambda x, i: fx.make_rmem_tensor(4, fx.Int32)[4], IndexError, "at byte 16 of a register tensor of 16"),
         (lambda x, i: fx.make_rmem_tensor(4, fx.Int32)[i], KernelError, "at byte 28 of a register tensor of 16"),
         (lambda x, i: fx.make_rmem_tensor(i, fx.Int32), ValueError, "static layout"),
+        (lambda x, i: fx.make_smem_tensor(i, fx.Int32), ValueError, "only at run time.*Constexpr.*get_dyn_shared"),
+        (lambda x, i: fx.make_smem_tensor(fx.make_layout(4, -1), fx.Int32), ValueError, "strides of 0 or more"),
         (lambda x, i: fx.make_rmem_tensor(4, fx.Int32).store(fx.Int32x2(0)), ValueError, "2 lanes"),
         (lambda x, i: fx.ptrtoint(fx.get_iter(fx.make_rmem_tensor(4, fx.Int32))), ValueError, "no address"),
         (lambda x, i: fx.recast_iter(fx.Int4, fx.get_iter(x)).store(1), TypeError, "shares its byte"),

@@ -148,6 +148,11 @@ def test_the_scale_shuffles_follow_the_formula():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
+        (
+            lambda: compat.e8m0_shuffle(torch.zeros(2, 3, 4).byte()),
+            ValueError,
+            r"a matrix.*reshape it from \(2, 3, 4\)",
+        ),
         (lambda: compat.shuffle_scale_w4(random_bytes(48, 8), 1, False), ValueError, r"32 rows.*\(48, 8\)"),
         (lambda: compat.shuffle_scale_w4(random_bytes(32, 90), 1, False), ValueError, r"8 bytes.*\(32, 90\)"),
         (lambda: compat.shuffle_scale_w4(random_bytes(32, 8), 2, False), ValueError, "64 rows"),

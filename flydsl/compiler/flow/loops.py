@@ -15,6 +15,7 @@ from ...expr.annotations import IntLike
 from ...expr.numeric import (
     UNSIGNED,
     Boolean,
+    Float32,
     Float64,
     Index,
     Int32,
@@ -194,6 +195,14 @@ class Loop:
             return variables.conflict(name, mismatch, deferred=name not in usage.exposed)
 
 
+def _remedy(first: object, last: object) -> str:
+    """For a scalar that enters a loop's body with one type, and leaves it with another."""
+    if not (isinstance(first, Numeric) and isinstance(last, Numeric)):
+        return ""
+    start = "0.0" if last.dtype is Float32 else f"fx.{last.dtype.__name__}(0)"
+    return f"; start from a value such as {start}, or convert the new one with .to(fx.{first.dtype.__name__})"
+
+
 @dataclasses.dataclass(eq=False)
 class _Slot:
     """A carried atom: as it came, as the body sees it, and the number of its first leaf."""
@@ -330,7 +339,10 @@ class Carrier:
         for leaf in moving_leaves(slot.inside):
             if site := self._function.invariants.get(leaf._ir()):
                 raise refusal(TypeError(f"{site}: this needs a constant, but {self.variables.what} changes the value"))
-        result, fed = agree(slot.inside, last)
+        try:
+            result, fed = agree(slot.inside, last)
+        except Mismatch as mismatch:
+            raise Mismatch(f"{mismatch}{_remedy(slot.inside, last)}") from None
         leaves = moving_leaves(fed) if semantics.double_of(slot.inside) is None else [fed, fed.to(Float64)]
         self._next[slot.first : slot.first + len(leaves)] = [leaf._ir() for leaf in leaves]
         like = [()] * len(moving_leaves(result))

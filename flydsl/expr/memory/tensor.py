@@ -198,7 +198,10 @@ class Tensor(View, Composite, NotANumber):
 
     def _count(self, what: str) -> int:
         if not self.layout.is_static_shape:
-            raise TypeError(f"{what} needs a static shape, got {self}")
+            raise TypeError(
+                f"{what} needs a static shape, but each ? in {self} is known only at run time; take a tile with "
+                "fx.local_tile, loop over range(), or pass the tensor as flyc.from_dlpack(x) to compile for its shape"
+            )
         return math.prod(flatten(self.layout.shape_tree))
 
     def _run(self) -> int:
@@ -359,7 +362,12 @@ def storage_bytes(shape_or_layout: IntTupleLike | Layout | ComposedLayout, dtype
         layout = make_ordered_layout(layout, 0)
     outer = outer_layout(layout)
     modes = list(zip(flatten(outer.shape_tree), flatten(outer.stride_tree), strict=True))
-    if not layout.is_static or not all(type(stride) is int and stride >= 0 for _, stride in modes):
+    if not layout.is_static:
+        raise ValueError(
+            f"a new tensor needs a static layout, but each ? in {layout.text} is known only at run time; pass the size "
+            "as an fx.Constexpr, or for shared memory view fx.get_dyn_shared(dtype) and give the launch smem="
+        )
+    if not all(type(stride) is int and stride >= 0 for _, stride in modes):
         raise ValueError(f"a new tensor needs a static layout with strides of 0 or more, got {layout.text}")
     elements = 1 + sum(max(extent - 1, 0) * stride for extent, stride in modes)
     if isinstance(layout, ComposedLayout):

@@ -29,6 +29,9 @@ class MXLinear(MXModule):
         a_dtype: the format to quantise each input to, as in :func:`launch_gemm`.
         dtype: of the bias.
 
+    Raises:
+        ValueError: if ``weight_dtype`` or ``a_dtype`` is not a format.
+
     Example:
         >>> layer = MXLinear.from_linear(torch.nn.Linear(128, 64), "fp4")
         >>> {name: tuple(tensor.shape) for name, tensor in layer.state_dict().items()}
@@ -66,8 +69,12 @@ class MXLinear(MXModule):
             weight_dtype, a_dtype: as for the constructor.
             rounding: as in :func:`quantize_mx`.
 
+        Returns:
+            A new layer. ``linear`` is unchanged.
+
         Raises:
             TypeError: if ``linear`` is not a ``torch.nn.Linear``.
+            ValueError: if a format or ``rounding`` is unknown.
         """
         if not isinstance(linear, torch.nn.Linear):
             raise TypeError(f"linear must be a torch.nn.Linear, got {type(linear).__name__}")
@@ -87,6 +94,9 @@ class MXLinear(MXModule):
             bias: ``[N]``.
             a_dtype: as for the constructor.
 
+        Returns:
+            A new layer, which has a bias only if one is given.
+
         Raises:
             TypeError: if ``weight`` is not an :class:`MXTensor`.
             ValueError: if it is not a matrix.
@@ -100,10 +110,17 @@ class MXLinear(MXModule):
         return layer
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        """The layer's ``[..., N]`` output, in the type of ``x`` or autocast's.
+        """``x @ weight.T + bias``, by :func:`launch_gemm`.
 
         Args:
             x: ``[..., K]``. Without ``a_dtype``, f32 is first rounded to bf16.
+
+        Returns:
+            ``[..., N]``, in the type of ``x`` or autocast's.
+
+        Raises:
+            TypeError, ValueError: if ``x`` has another type, shape or device.
+            RuntimeError: if the layer is on the ``meta`` device, or a tensor of its state was written in place.
         """
         return linear(self, x, self.in_features, self.bias)
 

@@ -231,7 +231,8 @@ def state_property(name: str, part: str) -> property:
         )
 
     index = _PARTS.index(part)
-    return property(lambda module: module._state(name)[index], refuse, doc="As in the state, made anew at each use.")
+    doc = f"The uint8 {part} of ``{name}`` as ``state_dict()`` has them. They are a copy, made anew at each use."
+    return property(lambda module: module._state(name)[index], refuse, doc=doc)
 
 
 def padded(size: int) -> int:

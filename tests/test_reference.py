@@ -1,5 +1,6 @@
 """The docstrings that the API reference shows. ``make docs`` checks their references, and that each name is listed."""
 
+import ast
 import doctest
 import enum
 import fnmatch
@@ -7,7 +8,9 @@ import inspect
 import re
 import runpy
 import sys
+import textwrap
 import types
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -21,6 +24,7 @@ from flydsl.isa.instruction import Instruction
 from flydsl.viz import show
 
 DOCS = Path(__file__).parents[1] / "docs"
+SOURCES = tuple(str(DOCS.parent / package) for package in ("flydsl", "prebuilt_kernels"))
 api = types.SimpleNamespace(**runpy.run_path(str(DOCS / "api_names.py")))
 PYTHONS_OWN = "partial(", "Create a new function"
 PREBUILT = [module for module in api.PUBLIC if module.startswith("prebuilt_kernels")]
@@ -63,6 +67,27 @@ def mentioned(docstring):
     return {*code, *described(text, "Args"), *described(text, "Attributes")}
 
 
+def raised(function, depth=1):
+    """The exceptions that a function or a constructor raises itself, or through its module's private functions."""
+    if inspect.isclass(function):
+        for constructor in map(vars(function).get, ("__init__", "__post_init__", "__class_getitem__")):
+            yield from raised(api.function_of(constructor), depth) if constructor else ()
+    elif inspect.isfunction(function) and inspect.getfile(function).startswith(SOURCES) and function.__name__[0] != "<":
+        for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))):
+            match node:
+                case ast.Raise(ast.Call(ast.Name(name))) if name.endswith("Error"):
+                    yield name
+                case ast.Call(ast.Name(name)) if depth and name[0] == "_":
+                    yield from raised(function.__globals__.get(name), depth - 1)
+
+
+def full_entries(module):
+    """All but those that may be short: the low-level names, the vector types and the classes that are only results."""
+    short = {name for home, name, _ in listed(DOCS / "api/lowlevel.md") if home == module}
+    short |= {name for _, name, options in listed(DOCS / "api/vectors.md") if "names-only" in options}
+    return [each for each in entries(module) if each[0].partition(".")[0] not in short and each[0] not in api.RESULTS]
+
+
 def instructions(value):
     """Those that the source of a function or a class traces, itself or through its module's private functions."""
     function = api.function_of(value)
@@ -100,12 +125,32 @@ def test_every_documented_argument_exists(module):
 
 @pytest.mark.parametrize("module", api.PUBLIC)
 def test_every_argument_is_mentioned(module):
-    exempt = {name for home, name, _ in listed(DOCS / "api/lowlevel.md") if home == module}
-    exempt |= {name for _, name, options in listed(DOCS / "api/vectors.md") if "names-only" in options}
     lacking = {
         name: arguments(value) - mentioned(text)
-        for name, value, text in entries(module)
-        if name.partition(".")[0] not in exempt and name not in api.RESULTS and not isinstance(value, enum.EnumType)
+        for name, value, text in full_entries(module)
+        if not isinstance(value, enum.EnumType)
+    }
+    assert not {name: missing for name, missing in lacking.items() if missing}
+
+
+@pytest.mark.parametrize("module", api.PUBLIC)
+def test_every_result_is_described(module):
+    """A docstring with no sections may leave that to its first line, if the signature names the result's type."""
+    lacking = []
+    for name, value, text in full_entries(module):
+        if callable(getattr(value, "__func__", value)) and inspect.isfunction(function := api.function_of(value)):
+            result, sections = str(function.__annotations__["return"]), set(re.findall(r"^(\w+):$", text, re.MULTILINE))
+            is_due = result.endswith("Any") or (sections and not re.fullmatch(r"None|.*Iterator\[None\]", result))
+            lacking += [name] * bool(is_due and not sections & {"Returns", "Yields"})
+    assert not lacking
+
+
+@pytest.mark.parametrize("module", api.PUBLIC)
+def test_every_exception_is_named(module):
+    lacking = {
+        name: {error for error in raised(api.function_of(value)) if error not in text}
+        for name, value, text in full_entries(module)
+        if not isinstance(value, partial) and not re.search(r"errors\s+are|and\s+errors", text)  # see another entry
     }
     assert not {name: missing for name, missing in lacking.items() if missing}
 

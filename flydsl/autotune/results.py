@@ -40,6 +40,9 @@ class SavedResults:
         Args:
             configs: lists all that may win, which are hashable and not ``None``. It is called only if they are needed.
             encode: gives a config as it is saved.
+
+        Returns:
+            A new :class:`Search`, which saves its winner here.
         """
         search = Search(self._identity(key), configs, encode)
         search._load()

@@ -125,6 +125,7 @@ class Search(Generic[C]):
 
         Raises:
             RuntimeError: outside :meth:`running`.
+            ValueError: if a time is not a finite number.
         """
         if self._progress is None:
             raise RuntimeError("a search makes its attempts inside `with search.running(label):`")

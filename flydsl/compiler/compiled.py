@@ -100,6 +100,9 @@ class _Compile:
     Returns:
         A :class:`CompiledFunction`. It is ``None`` within :func:`compile_only`, and with no arguments it is ``jit_fn``.
 
+    Raises:
+        TypeError: if ``jit_fn`` is not a jit function.
+
     Example:
         >>> @flyc.jit
         ... def report(n):
@@ -200,6 +203,9 @@ def get_backend(name: str | None = None, *, arch: str | None = None) -> Backend:
     Args:
         name: ``"cuda"``, ``"rocm"`` or ``"cpu"``, to describe that back end instead.
         arch: an architecture, such as ``"sm_90a"``, to describe that one instead.
+
+    Returns:
+        An object whose ``target`` is a :class:`GPUTarget`.
 
     Raises:
         ValueError: if the architecture is unknown, or is not one of that back end's.

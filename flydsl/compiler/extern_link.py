@@ -35,6 +35,7 @@ def link_extern(
     Raises:
         TypeError: if ``extern`` is not from ``ffi``, or ``module_init_fn`` cannot be called.
         ValueError: if the file is not LLVM bitcode.
+        FileNotFoundError: if there is no such file.
     """
     if not isinstance(extern, ExternFunction):
         raise TypeError(f"link_extern needs the result of ffi(...), got {extern!r}")

@@ -151,10 +151,13 @@ class KernelCall:
         host.op("fly.launch", [*(number._ir() for number in numbers), *arguments], (), settings)
 
     def resident_blocks(self, *, block: Sizes, smem: IntLike | None = None, value_attrs: Hints | None = None) -> Any:
-        """How many blocks of this kernel the device holds at once, as a run-time ``Int32``.
+        """How many blocks of this kernel the device holds at once.
 
         ``block``, ``smem``, ``value_attrs`` and their errors are as for :meth:`launch`, which then runs the very code
         that was measured.
+
+        Returns:
+            A run-time ``Int32``, which can be the launch's ``grid``.
         """
         host, block = builder.current(), _sizes("block", block, 1, MAX_BLOCK)
         host.state[KernelCall].pop(self, None)
@@ -312,6 +315,7 @@ def kernel(
 
     Raises:
         ValueError: if ``known_block_size`` is not three positive ints.
+        TypeError: if ``name`` is not a string.
 
     Example:
         >>> @flyc.kernel

@@ -71,6 +71,9 @@ def construct_from_ir_values(dsl_type: type, values: Sequence[Any], exemplar: ob
     """The inverse of :func:`extract_to_ir_values`. The language's own types take all else from ``exemplar``.
 
     FlyDSL's order, with the exemplar first, works too: if just one of the two is a list, that one holds the values.
+
+    Raises:
+        ValueError: if ``exemplar`` holds another number of values.
     """
     if isinstance(exemplar, list) and not isinstance(values, list):
         values, exemplar = exemplar, values

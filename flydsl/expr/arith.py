@@ -144,13 +144,23 @@ def constant(v: OperandLike, type: type | None = None, index: bool = False) -> A
 
 
 def shrui(value: OperandLike, amount: OperandLike, *, is_exact: bool | None = None) -> Any:
-    """``value`` shifted right by ``amount``, filled with zeros, in its own type. ``is_exact`` has no effect."""
+    """``value`` shifted right by ``amount``, filled with zeros. ``is_exact`` has no effect.
+
+    Returns:
+        A value of the type of ``value``.
+
+    Raises:
+        TypeError: if that is a float type.
+    """
     bits, count = (with_sign(x, False) for x in alike("shrui", n.as_numeric(value), amount, real=False))
     return like((bits >> count).to(n.literal_type(value)), value, amount)
 
 
 def ceildiv(lhs: OperandLike, rhs: OperandLike) -> Any:
     """``lhs / rhs`` on integers, rounded toward plus infinity, for scalars or vectors. No step overflows.
+
+    Returns:
+        A value of the operands' common type.
 
     Raises:
         TypeError: if an operand is a float.
@@ -203,6 +213,9 @@ def max(*xs: _Nested, fastmath: FastMathLike = None) -> Any:
         xs: the values.
         fastmath: flags for this operation, as for :func:`fastmath`.
 
+    Returns:
+        A scalar of the common type, or a vector if any value is one.
+
     Raises:
         TypeError: if the type is a float of 8 bits or fewer.
         ValueError: if there are no values.
@@ -220,6 +233,9 @@ def min(*xs: _Nested, fastmath: FastMathLike = None) -> Any:
     Args:
         xs: the values.
         fastmath: flags for this operation, as for :func:`fastmath`.
+
+    Returns:
+        A scalar of the common type, or a vector if any value is one.
 
     Example:
         >>> fx.min(fx.Int32(3), 7)

@@ -160,7 +160,7 @@ def atomic_rmw(
 
     Raises:
         TypeError: if ``op`` does not take the pointer's type.
-        ValueError: if the pointer is to registers.
+        ValueError: if the pointer is to registers, or ``ordering`` or ``syncscope`` is unknown.
     """
     return modify(op, pointer, value, ordering, syncscope, returns=True)
 
@@ -168,9 +168,12 @@ def atomic_rmw(
 def atomic_add(
     pointer: Pointer, value: _Update, *, ordering: _Order = "relaxed", syncscope: str = SyncScope.System
 ) -> Any:
-    """Add ``value`` to the element at ``pointer`` in one step, and return what it held.
+    """Add ``value`` to the element at ``pointer`` in one step.
 
     It is :func:`atomic_rmw` with ``AtomicOp.Add``, and has the same ``ordering``, ``syncscope`` and errors.
+
+    Returns:
+        What the element held before, or for a vector what the elements held.
 
     Example:
         >>> @flyc.kernel
@@ -194,9 +197,12 @@ def atomic_cas(
     ordering: _Order = "relaxed",
     syncscope: str = SyncScope.System,
 ) -> Any:
-    """Compare and swap: set the element to ``desired`` if it has the bits of ``expected``, and return what it held.
+    """Compare and swap: set the element to ``desired`` if it has the bits of ``expected``.
 
     ``pointer``, ``ordering``, ``syncscope`` and the errors are as for :func:`atomic_rmw`.
+
+    Returns:
+        What the element held before. The swap took place if that has the bits of ``expected``.
     """
     address, old, new = _address(pointer, "atomic_cas"), _bits(pointer, expected), _bits(pointer, desired)
     instruction = Atomic(_ordering(ordering, syncscope, *_EITHER_WAY), syncscope, "cas", old.dtype._mlir, True)
@@ -208,7 +214,11 @@ def atomic_load(pointer: Pointer, *, ordering: _Order = "relaxed", syncscope: st
 
     ``ordering`` and ``syncscope`` are as for :func:`atomic_rmw`.
 
+    Returns:
+        A scalar of the pointer's type.
+
     Raises:
+        TypeError: if the pointer's type is not one that :func:`atomic_rmw` takes.
         ValueError: if ``ordering`` is ``"release"`` or ``"acq_rel"``.
     """
     address, bits = _address(pointer, "atomic_load"), pointer.dtype.width
@@ -224,6 +234,7 @@ def atomic_store(
     ``ordering`` and ``syncscope`` are as for :func:`atomic_rmw`.
 
     Raises:
+        TypeError: if the pointer's type is not one that :func:`atomic_rmw` takes.
         ValueError: if ``ordering`` is ``"acquire"`` or ``"acq_rel"``.
     """
     address = _address(pointer, "atomic_store")

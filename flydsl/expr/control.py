@@ -43,8 +43,12 @@ def range_constexpr(*bounds: SupportsIndex) -> range:
     Args:
         bounds: static integers, as for ``range``.
 
+    Returns:
+        Python's own ``range(*bounds)``.
+
     Raises:
         CompileError: if there are more than 250,000 steps.
+        RuntimeError: if a bound is a run-time value.
 
     Example:
         >>> @flyc.jit

@@ -48,10 +48,13 @@ class ExternFunction:
                 raise ValueError(f"{self.symbol} can take and return {', '.join(_TYPES)}, or return void; got {name!r}")
 
     def __call__(self, *args: n.OperandLike) -> Any:
-        """Trace a call, and return its result, or ``None`` for ``"void"``.
+        """Trace a call of the function.
 
         Args:
             args: numbers. They are converted to the parameters' types, but a float never to an integer.
+
+        Returns:
+            A scalar of the function's result type, or ``None`` for ``"void"``.
 
         Raises:
             TypeError: if there are too many or too few, or one does not suit its parameter.

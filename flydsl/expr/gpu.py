@@ -153,7 +153,10 @@ def num_warp_threads() -> int:
 
 
 def known_block_size() -> tuple[int, int, int]:
-    """The block's size along x, y and z, as three Python ints.
+    """The block's size along x, y and z, for use while tracing.
+
+    Returns:
+        Three Python ints, where :data:`block_dim` has three ``Int32``.
 
     Raises:
         RuntimeError: if the launch's block is a run-time value, and the kernel has no ``known_block_size=``.
@@ -174,6 +177,9 @@ def _linear_thread() -> Int32:
 
 def lane_id() -> Int32:
     """The thread's position in its warp. The threads of a block are numbered with x fastest.
+
+    Returns:
+        A run-time ``Int32``, from 0 to ``num_warp_threads() - 1``.
 
     Example:
         >>> @flyc.kernel
@@ -302,6 +308,9 @@ def shuffle_xor(value: OperandLike, offset: OperandLike, width: int) -> Any:
 def shuffle_up(value: OperandLike, offset: OperandLike, width: int) -> Any:
     """Lane ``k`` reads ``value`` from lane ``k - offset``. ``width`` and the rest are as for :func:`shuffle_xor`.
 
+    Returns:
+        The other lane's value.
+
     Raises:
         ValueError: if ``width`` is not a power of two up to the size of a warp.
     """
@@ -310,6 +319,9 @@ def shuffle_up(value: OperandLike, offset: OperandLike, width: int) -> Any:
 
 def shuffle_down(value: OperandLike, offset: OperandLike, width: int) -> Any:
     """Lane ``k`` reads ``value`` from lane ``k + offset``. ``width`` and the rest are as for :func:`shuffle_xor`.
+
+    Returns:
+        The other lane's value.
 
     Raises:
         ValueError: if ``width`` is not a power of two up to the size of a warp.
@@ -321,6 +333,9 @@ def shuffle_idx(value: OperandLike, lane: OperandLike, width: int) -> Any:
     """Each lane reads ``value`` from ``lane``, which counts from the start of the warp and not of the group.
 
     ``width`` and the rest are as for :func:`shuffle_xor`.
+
+    Returns:
+        The other lane's value.
 
     Raises:
         ValueError: if ``width`` is not a power of two up to the size of a warp.

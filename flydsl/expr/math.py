@@ -109,7 +109,14 @@ erfc = _unary("erfc", "``1 - erf(x)``, accurate for large ``x``.")
 
 
 def sincos(x: OperandLike, *, fastmath: FastMathLike = None) -> tuple[Any, Any]:
-    """``(sin(x), cos(x))``, each with these ``fastmath`` flags."""
+    """The sine and the cosine of ``x``, each with these ``fastmath`` flags.
+
+    Returns:
+        ``(sin(x), cos(x))``.
+
+    Raises:
+        TypeError: if ``x`` has an integer type.
+    """
     return sin(x, fastmath=fastmath), cos(x, fastmath=fastmath)
 
 
@@ -117,6 +124,12 @@ def powf(base: OperandLike, exp: OperandLike, *, fastmath: FastMathLike = None) 
     """``base ** exp`` on floats.
 
     ``fastmath`` gives flags for this operation, as :func:`fastmath` does for a block.
+
+    Returns:
+        A value of the type of the first operand that has one.
+
+    Raises:
+        TypeError: if that is an integer type.
     """
     return _apply("powf", base, exp, fastmath=fastmath)
 
@@ -125,6 +138,12 @@ def fpowi(base: OperandLike, exp: OperandLike, *, fastmath: FastMathLike = None)
     """``base ** exp`` for a float ``base`` and an integer ``exp``.
 
     ``fastmath`` gives flags for this operation, as :func:`fastmath` does for a block.
+
+    Returns:
+        A value of the type of ``base``.
+
+    Raises:
+        TypeError: if ``base`` has an integer type, or ``exp`` a float type.
     """
     (base,), (exp,) = arith.alike("fpowi", base), arith.alike("fpowi's exponent", exp, real=False)
     real = n.Float64 if base.dtype is n.Float64 else n.Float32
@@ -133,7 +152,14 @@ def fpowi(base: OperandLike, exp: OperandLike, *, fastmath: FastMathLike = None)
 
 
 def ipowi(base: OperandLike, exp: OperandLike) -> Any:
-    """``base ** exp`` on integers. It wraps; a negative power is truncated toward zero."""
+    """``base ** exp`` on integers. It wraps; a negative power is truncated toward zero.
+
+    Returns:
+        A value of the type of the first operand that has one.
+
+    Raises:
+        TypeError: if that is a float type.
+    """
     base, exp = arith.alike("ipowi", base, exp, real=False)
     return base**exp
 
@@ -142,6 +168,12 @@ def atan2(y: OperandLike, x: OperandLike, *, fastmath: FastMathLike = None) -> A
     """The angle of the point ``(x, y)``.
 
     ``fastmath`` gives flags for this operation, as :func:`fastmath` does for a block.
+
+    Returns:
+        Radians from -π to π, in the type of the first operand that has one.
+
+    Raises:
+        TypeError: if that is an integer type.
     """
     return _apply("atan2", y, x, fastmath=fastmath)
 
@@ -150,6 +182,12 @@ def copysign(mag: OperandLike, sign: OperandLike, *, fastmath: FastMathLike = No
     """The magnitude of ``mag`` with the sign of ``sign``.
 
     ``fastmath`` gives flags for this operation, as :func:`fastmath` does for a block.
+
+    Returns:
+        A value of the type of the first operand that has one.
+
+    Raises:
+        TypeError: if that is an integer type.
     """
     return _apply("copysign", mag, sign, fastmath=fastmath)
 
@@ -158,6 +196,12 @@ def fma(a: OperandLike, b: OperandLike, c: OperandLike, *, fastmath: FastMathLik
     """``a * b + c`` on floats, rounded once. Without it or :func:`fastmath`, a product and a sum round twice.
 
     ``fastmath`` gives flags for this operation, as :func:`fastmath` does for a block.
+
+    Returns:
+        A value of the type of the first operand that has one.
+
+    Raises:
+        TypeError: if that is an integer type.
 
     Example:
         >>> @flyc.jit
@@ -173,28 +217,62 @@ def clampf(x: OperandLike, lo: OperandLike, hi: OperandLike, *, fastmath: FastMa
     """``x`` limited to ``[lo, hi]``. NaN propagates.
 
     ``fastmath`` gives flags for this operation, as :func:`fastmath` does for a block.
+
+    Returns:
+        A value of the type of the first operand that has one.
+
+    Raises:
+        TypeError: if that is an integer type.
     """
     x, lo, hi = arith.alike("clampf", x, lo, hi)
     return arith.maximumf(arith.minimumf(x, hi, fastmath), lo, fastmath)
 
 
 def absi(x: OperandLike) -> Any:
-    """The magnitude of the integer ``x``."""
+    """The magnitude of the integer ``x``.
+
+    Returns:
+        A value of the type and the shape of ``x``.
+
+    Raises:
+        TypeError: if ``x`` has a float type.
+    """
     return abs(*arith.alike("absi", x, real=False))
 
 
 def ctlz(x: OperandLike) -> Any:
-    """The number of leading zero bits in the integer ``x``."""
+    """The number of leading zero bits in the integer ``x``.
+
+    Returns:
+        A value of the type and the shape of ``x``.
+
+    Raises:
+        TypeError: if ``x`` has a float type.
+    """
     return semantics.apply("math.ctlz", *arith.alike("ctlz", x, real=False))
 
 
 def cttz(x: OperandLike) -> Any:
-    """The number of trailing zero bits in the integer ``x``."""
+    """The number of trailing zero bits in the integer ``x``.
+
+    Returns:
+        A value of the type and the shape of ``x``.
+
+    Raises:
+        TypeError: if ``x`` has a float type.
+    """
     return semantics.apply("math.cttz", *arith.alike("cttz", x, real=False))
 
 
 def ctpop(x: OperandLike) -> Any:
-    """The number of one bits in the integer ``x``."""
+    """The number of one bits in the integer ``x``.
+
+    Returns:
+        A value of the type and the shape of ``x``.
+
+    Raises:
+        TypeError: if ``x`` has a float type.
+    """
     return semantics.apply("math.ctpop", *arith.alike("ctpop", x, real=False))
 
 
@@ -205,22 +283,50 @@ def _size(what: str, x: OperandLike) -> Any:
 
 
 def isnan(x: OperandLike, *, fastmath: FastMathLike = None) -> Any:
-    """Whether the float ``x`` is NaN. ``fastmath`` has no effect."""
+    """Whether the float ``x`` is NaN. ``fastmath`` has no effect.
+
+    Returns:
+        A ``Boolean``, or for a vector a vector of them.
+
+    Raises:
+        TypeError: if ``x`` has an integer type.
+    """
     (x,) = arith.alike("isnan", x)
     return x != x
 
 
 def isinf(x: OperandLike, *, fastmath: FastMathLike = None) -> Any:
-    """Whether the float ``x`` is infinite. ``fastmath`` has no effect."""
+    """Whether the float ``x`` is infinite. ``fastmath`` has no effect.
+
+    Returns:
+        A ``Boolean``, or for a vector a vector of them.
+
+    Raises:
+        TypeError: if ``x`` has an integer type.
+    """
     return _size("isinf", x) == math.inf
 
 
 def isfinite(x: OperandLike, *, fastmath: FastMathLike = None) -> Any:
-    """Whether the float ``x`` is neither infinite nor NaN. ``fastmath`` has no effect."""
+    """Whether the float ``x`` is neither infinite nor NaN. ``fastmath`` has no effect.
+
+    Returns:
+        A ``Boolean``, or for a vector a vector of them.
+
+    Raises:
+        TypeError: if ``x`` has an integer type.
+    """
     return _size("isfinite", x) < math.inf
 
 
 def isnormal(x: OperandLike, *, fastmath: FastMathLike = None) -> Any:
-    """Whether the float ``x`` is finite, and neither zero nor subnormal. ``fastmath`` has no effect."""
+    """Whether the float ``x`` is finite, and neither zero nor subnormal. ``fastmath`` has no effect.
+
+    Returns:
+        A ``Boolean``, or for a vector a vector of them.
+
+    Raises:
+        TypeError: if ``x`` has an integer type.
+    """
     (x,) = arith.alike("isnormal", x)
     return isfinite(x) & (_size("isnormal", x) >= float(ml_dtypes.finfo(x.dtype.numpy_dtype).smallest_normal))

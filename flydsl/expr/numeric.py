@@ -130,12 +130,23 @@ class Operand(Leaf):
         A static scalar also converts to ``int``, ``float`` and ``bool``. Integers extend by the source's signedness, or
         wrap. Floats become integers toward zero, saturating, with NaN as 0. Floats round to nearest even unless
         ``rounding_mode`` says otherwise.
+
+        Returns:
+            A value of the type ``dtype``, and of the same shape.
+
+        Raises:
+            TypeError: if ``dtype`` is no such type, or ``rounding_mode`` is given for a cast that is not between
+                floats.
+            ValueError: if ``rounding_mode`` is given for a static value.
         """
         is_python = dtype in (int, float, bool)
         return dtype(self) if is_python else convert.cast(self, scalar_type(dtype), rounding_mode)
 
     def bitcast(self, dtype: NumericMeta) -> Any:
         """The same bits as the type ``dtype``.
+
+        Returns:
+            A scalar of that type.
 
         Raises:
             ValueError: if its width differs.
@@ -148,11 +159,19 @@ class Operand(Leaf):
 
     @also_keyword(true_value="a", false_value="b")
     def select(self, a: OperandLike, b: OperandLike) -> Any:
-        """``a`` where this is true, else ``b``. Both are evaluated, and converted to their common type."""
+        """``a`` where this is true, else ``b``. Both are evaluated, and converted to their common type.
+
+        Returns:
+            A value of that type. It is a vector if any of the three is.
+        """
         return semantics.keep_double(semantics.select(self, a, b), self.select, a, b)
 
     def ir_value(self) -> Any:
-        """An equivalent run-time value, which also has the methods of a raw value, such as ``.type``."""
+        """An equivalent run-time value, which also has the methods of a raw value, such as ``.type``.
+
+        Returns:
+            A run-time value of the same type and shape, even if this one is static.
+        """
         from .raw.value import like
 
         return like(self._holding(self._ir(), (self,)), self)
@@ -196,6 +215,10 @@ class Numeric(Operand, metaclass=NumericMeta):
 
     A scalar is *static* if its value is known while tracing, and otherwise a *run-time* value, which prints as ``?``.
     In arithmetic, a Python ``int`` counts as an ``Int32`` and a ``float`` as a ``Float32``.
+
+    Raises:
+        TypeError: if ``x`` is not a number.
+        RuntimeError: if Python needs a run-time value as an ``int``, a ``float`` or a ``bool``.
 
     Example:
         >>> fx.Int32(-7) // 2, fx.Int8(200), fx.Float16(0.5) * 3.0, fx.Float32(2.7).to(fx.Int32)
@@ -390,7 +413,7 @@ def _integer(name: str, width: int, signed: bool) -> Any:
 
 def _float(name: str, short: str, numpy_dtype: type[np.generic]) -> Any:
     info = ml_dtypes.finfo(numpy_dtype)
-    doc = f"A {info.bits}-bit float with {info.nexp} exponent and {info.nmant} fraction bits."
+    doc = f"A float of {info.bits} bits: {info.nexp} of exponent and {info.nmant} of fraction."
     mlir = short if info.bits > 8 else f"i{info.bits}"
     return _define(name, Float, doc, width=info.bits, signed=None, numpy_dtype=numpy_dtype, _name=short, _mlir=mlir)
 
@@ -486,9 +509,14 @@ def literal_type(x: object) -> NumericMeta:
 
 @also_keyword(obj="value")
 def as_numeric(value: object) -> Any:
-    """A Python number as a static ``Boolean``, ``Int32``, ``Int64`` or ``Float32``. A typed ``value`` stays as is.
+    """A Python number as a static scalar. A typed ``value`` stays as it is.
+
+    Returns:
+        A ``Boolean`` for a ``bool`` and a ``Float32`` for a ``float``. An ``int`` gives an ``Int32``, or a wider
+        integer if it needs one.
 
     Raises:
         TypeError: if it is not a number.
+        OverflowError: if an integer has more than 128 bits.
     """
     return value._plain() if isinstance(value, Operand) else literal_type(value)(value)

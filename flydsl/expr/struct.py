@@ -84,6 +84,7 @@ class Struct(_Record, Composite):
 
     Raises:
         TypeError: if a field is missing or unknown.
+        ValueError: if two fields have one name, or a name starts with ``_`` or is ``replace``, ``peek`` or ``poke``.
     """
 
     # The values of Constexpr fields are attributes of a subclass, so they are part of an instance's type.
@@ -112,7 +113,14 @@ class Struct(_Record, Composite):
         return {name: getattr(self, name) for name in self._members}
 
     def replace(self, /, **changes: object) -> Self:
-        """A copy with the ``changes``, which give new values by the fields' names."""
+        """A copy with the ``changes``, which give new values by the fields' names.
+
+        Returns:
+            An instance of the same struct.
+
+        Raises:
+            TypeError: if there is no such field.
+        """
         return type(self)(**self._values() | changes)
 
     def __copy__(self) -> Self:
@@ -266,12 +274,16 @@ def _declare(base: type, cls: type) -> Any:
 
 
 def struct(cls: type) -> Any:
-    """A decorator that returns ``cls`` as a :class:`Struct`, whose fields are its annotations. Its methods are kept.
+    """A decorator that makes ``cls`` a :class:`Struct`, whose fields are its annotations. Its methods are kept.
 
     A ``Constexpr[T]`` field takes no space: its value is part of the instance's type.
 
+    Returns:
+        A new class of the same name.
+
     Raises:
         TypeError: if ``cls`` is not a class.
+        ValueError: if a field has a name that :class:`Struct` refuses.
 
     Example:
         >>> @fx.struct
@@ -285,10 +297,14 @@ def struct(cls: type) -> Any:
 
 
 def union(cls: type) -> Any:
-    """A decorator that returns ``cls`` as a :class:`Union`, whose fields are its annotations.
+    """A decorator that makes ``cls`` a :class:`Union`, whose fields are its annotations.
+
+    Returns:
+        A new class of the same name.
 
     Raises:
         TypeError: if ``cls`` is not a class.
+        ValueError: if a field has a name that :class:`Struct` refuses.
     """
     return _declare(Union, cls)
 

@@ -122,8 +122,12 @@ class Vector(Operand):
     def filled(shape: IntTupleLike, fill_value: n.OperandLike, dtype: NumericMeta) -> Vector:
         """A vector of this ``shape`` and ``dtype`` with ``fill_value`` in every lane, as from :func:`full`.
 
+        Returns:
+            A run-time vector, even though its lanes are known.
+
         Raises:
             ValueError: if the shape is not static, or has more than 16,384 lanes.
+            TypeError: if ``fill_value`` is not a scalar.
         """
         shape = _static_shape(shape)
         type = shaped(scalar_type(dtype)._mlir, math.prod(_extents(shape)))
@@ -143,6 +147,9 @@ class Vector(Operand):
     def from_elements(elements: Iterable[n.OperandLike], dtype: NumericMeta | None = None) -> Vector:
         """A flat vector of the scalars ``elements``, converted to ``dtype`` or else to the first one's type.
 
+        Returns:
+            A vector whose lane ``i`` is ``elements[i]``.
+
         Raises:
             ValueError: if there are none, or more than 16,384.
         """
@@ -157,6 +164,9 @@ class Vector(Operand):
         """The type of a flat vector of ``dtype`` with the lanes of ``shape``.
 
         ``make_type((2, 2), Float32)`` is ``Float32x4``.
+
+        Returns:
+            A class, as from :func:`VectorAlias`.
 
         Raises:
             ValueError: if the shape is not static, or has more than 16,384 lanes.
@@ -229,8 +239,12 @@ class Vector(Operand):
         Args:
             key: an index, a slice, or a tuple, which is row-major and has ``None`` for a whole axis.
 
+        Returns:
+            A scalar for an index, and a :class:`Vector` for a slice.
+
         Raises:
             IndexError: if a static index is out of range.
+            TypeError: if an index is not an integer, or a tuple has both a ``None`` and a run-time index.
         """
         if isinstance(key, slice):
             return self._gather(np.arange(self._lanes)[key])
@@ -290,6 +304,9 @@ class Vector(Operand):
     def reshape(self, shape: IntTupleLike) -> Vector:
         """The same lanes, in the same order, under another ``shape``.
 
+        Returns:
+            A new vector. No instruction is needed to make it.
+
         Raises:
             ValueError: if it has another number of lanes.
         """
@@ -301,6 +318,9 @@ class Vector(Operand):
 
         With ``axis``, the shape of a tensor or of a loaded vector has the tensor's modes. For ``v = t.load()``,
         ``v - v.reduce("max", axis=1).broadcast_to(v.shape, axis=1)`` subtracts from each row of ``t`` its maximum.
+
+        Returns:
+            A vector of ``shape`` and of the same type.
 
         Raises:
             ValueError: if the vector does not fit ``shape``, or what is left of it without ``axis``.
@@ -346,6 +366,9 @@ class Vector(Operand):
     def bitcast(self, dtype: NumericMeta) -> Vector:
         """The same bits as a flat vector of ``dtype``. Lane 0 is the low bits.
 
+        Returns:
+            A vector with as many lanes as those bits fill.
+
         Raises:
             ValueError: if they do not make a whole number of such lanes.
         """
@@ -358,6 +381,9 @@ class Vector(Operand):
 
     def shuffle(self, other: Vector, mask: Sequence[int]) -> Vector:
         """The lanes that ``mask`` lists, numbering this vector's and then ``other``'s.
+
+        Returns:
+            A flat vector of ``len(mask)`` lanes.
 
         Raises:
             TypeError: if the two vectors differ in type.
@@ -392,9 +418,12 @@ class Vector(Operand):
                 loaded, these are its tensor's, so ``t.load().reduce("add", axis=1)[i]`` sums ``t[i, None]``.
             fastmath: as for :func:`fastmath`.
 
+        Returns:
+            A scalar, or with ``axis`` a vector of the other modes.
+
         Raises:
             IndexError: if the shape has no such axis.
-            ValueError: if ``init_val`` is a vector of another size than the result.
+            ValueError: if ``op`` is unknown, or ``init_val`` is a vector of another size than the result.
 
         Example:
             >>> @flyc.jit
@@ -468,6 +497,13 @@ def VectorAlias(dtype: NumericMeta, lanes: int) -> Any:
 
     Its constructor takes a ``value``, by default 0, and perhaps a ``shape``. It raises ``TypeError`` for another
     ``dtype``.
+
+    Returns:
+        A subclass of :class:`Vector`, which is the same class each time.
+
+    Raises:
+        TypeError: if ``dtype`` is not a scalar type.
+        ValueError: if ``lanes`` is not a static integer from 1 to 16,384.
     """
 
     def __init__(self: Vector, value: Any = 0, shape: IntTupleLike = None, dtype: NumericMeta | None = None) -> None:
@@ -498,8 +534,12 @@ def value_type(token: object) -> tuple[NumericMeta, int | None]:
 def full(shape: IntTupleLike, fill_value: n.OperandLike, dtype: NumericMeta) -> Vector:
     """A vector of the static ``shape`` and the type ``dtype``, with ``fill_value`` in every lane.
 
+    Returns:
+        A run-time vector, even though its lanes are known.
+
     Raises:
         ValueError: if the shape is not static, or has more than 16,384 lanes.
+        TypeError: if ``fill_value`` is not a scalar.
 
     Example:
         >>> @flyc.jit
@@ -527,7 +567,7 @@ def ones_like(a: Vector | Tensor, dtype: NumericMeta | None = None) -> Vector:
 
 
 def empty_like(a: Vector | Tensor, dtype: NumericMeta | None = None) -> Vector:
-    """``zeros_like(a, dtype)``, since a vector is never uninitialised."""
+    """A vector of zeros, as from :func:`zeros_like` with ``a`` and ``dtype``: a vector is never uninitialised."""
     return full_like(a, 0, dtype)
 
 

@@ -50,6 +50,9 @@ class SoftmaxState(NamedTuple, Generic[_Rows]):
     def empty(rows: int | None = None, scale: float = 1.0) -> SoftmaxState:
         """The state of no logits: of one row, or of a vector of ``rows``.
 
+        Returns:
+            A state whose ``row_sum`` is 0.
+
         Raises:
             ValueError: if ``scale``, which multiplies the logits, is not positive.
         """
@@ -86,7 +89,10 @@ class SoftmaxState(NamedTuple, Generic[_Rows]):
         return state._replace(row_sum=functools.reduce(operator.add, weights, state.row_sum)), factor, weights
 
     def merge(self, other: SoftmaxState[_Rows]) -> tuple[SoftmaxState[_Rows], _Rows, _Rows]:
-        """The joint state of this and ``other``, the factor for this one's weighted sum, and that for the other's.
+        """Join this state and ``other``, which is that of other logits of the same rows.
+
+        Returns:
+            The joint state, the factor for this one's weighted sum, and that for the other's.
 
         Raises:
             ValueError: if their scales differ.
@@ -151,12 +157,15 @@ class OnlineSoftmax:
         self.row_sum.fill(0)
 
     def update(self, scores: fx.Tensor) -> fx.Vector:
-        """Replace a tile of ``scores`` by their weights, and return the factors that :meth:`rescale` takes.
+        """Replace a tile of ``scores`` by their weights, in place.
 
-        The two steps are apart so that the product of the tile before can still be running during this one.
+        This and :meth:`rescale` are apart so that the product of the tile before can still be running during this one.
+
+        Returns:
+            The factors that :meth:`rescale` takes, one for each of this thread's rows.
 
         Raises:
-            TypeError: if they are not ``Float32``.
+            TypeError: if the scores are not ``Float32``.
             ValueError: if they have another number of rows than this softmax.
         """
         qk, axis = self._qk, self._axis

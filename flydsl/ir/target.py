@@ -46,6 +46,9 @@ class GPUTarget:
     def has(self, feature: str) -> bool:
         """Whether kernels for this target can use a ``feature``, as in ``target.has("tma")``.
 
+        Returns:
+            A Python ``bool``, so an ``if`` on it is decided while tracing.
+
         Raises:
             ValueError: if the name is not in the manual's table of features, which the message lists.
         """

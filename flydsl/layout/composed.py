@@ -96,7 +96,11 @@ class ComposedLayout(Value):
         return map(self.with_outer, self.outer)
 
     def __call__(self, *coord: IntTupleLike) -> Any:
-        """``slice(self, coord)`` if the coordinate holds a ``None``, else ``crd2idx(coord, self)``."""
+        """Apply the layout to ``coord``, as :func:`crd2idx` does, or slice it there, as :func:`slice` does.
+
+        Returns:
+            An offset, or if the coordinate holds a ``None`` a composed layout.
+        """
         tree = call_coord(coord, self.shape_tree)
         return slice_and_offset(self, tree)[0] if has_none(tree) else IntTuple(offset_of(tree, self))
 
@@ -117,6 +121,9 @@ def make_composed_layout(
         offset: is added between the two. It may be left out, as in ``make_composed_layout(inner, outer)``, and is then
             0.
         outer: the layout that gives the shape.
+
+    Returns:
+        A composed layout with the shape of ``outer``.
 
     Raises:
         TypeError: if ``inner`` is neither a swizzle nor a layout, or ``outer`` is not a layout.

@@ -38,6 +38,9 @@ def make_ordered_layout(shape: IntTupleLike, order: IntTupleLike) -> Layout:
             row-major. One number may cover a nested mode, which is then column-major inside. Run-time numbers sort
             last, by position.
 
+    Returns:
+        A layout of ``shape`` that takes each offset below its size once.
+
     Raises:
         LayoutError: if ``order`` is not nested as ``shape`` is.
 
@@ -61,6 +64,12 @@ def make_identity_layout(shape: IntTupleLike) -> Layout:
 
     Tile it as you tile the data, and a thread can tell which of its elements lie outside the matrix.
 
+    Returns:
+        A layout for :func:`make_view`. :func:`make_identity_tensor` takes both steps.
+
+    Raises:
+        LayoutError: if an extent is negative.
+
     Example:
         >>> tiles = fx.flat_divide(fx.make_identity_layout((5, 6)), (4, 4))
         >>> tiles
@@ -81,6 +90,9 @@ def make_layout_like(ref: LayoutLike) -> Layout:
 
     Strides that are not static integers come last. Ties go by position, so no two coordinates share an offset.
 
+    Returns:
+        A plain layout, even if ``ref`` is a tensor or is swizzled.
+
     Example:
         >>> fx.make_layout_like(fx.make_layout((4, 8), (1000, 2)))
         Layout<(4,8):(8,1)>
@@ -98,6 +110,9 @@ def make_fragment_layout_like(tensor: LayoutLike) -> Layout:
 
     Mode 0, the values of one instruction, comes first and is column-major. The others keep the order of their strides:
     ``R == tiled_product(make_layout(shape of mode 0), make_layout_like(other modes))``.
+
+    Returns:
+        A plain, static layout of the same size.
 
     Raises:
         LayoutError: if the shape is not static.
@@ -124,6 +139,9 @@ def tile_to_shape(block: LayoutT, trg_shape: IntTupleLike, ord_shape: IntTupleLi
         block: the layout to repeat. It may be swizzled.
         trg_shape: the shape to cover. It may have more modes than ``block``.
         ord_shape: the order in which the copies are laid out, as for :func:`make_ordered_layout`.
+
+    Returns:
+        The same kind of object as ``block``, with a mode for each mode of ``trg_shape``.
 
     Raises:
         LayoutError: if ``block`` has more modes than ``trg_shape``.

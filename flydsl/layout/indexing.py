@@ -40,6 +40,9 @@ def idx2crd(index: IntTupleLike, layout: LayoutLike) -> IntTuple:
 
     For a compact layout, ``crd2idx(idx2crd(i, L), L) == i``.
 
+    Returns:
+        An :class:`IntTuple`, whose ``.unpack()`` gives a Python tuple.
+
     Raises:
         TypeError: if ``layout`` is composed.
 
@@ -53,6 +56,12 @@ def idx2crd(index: IntTupleLike, layout: LayoutLike) -> IntTuple:
 def get_flat_coord(index: IntTupleLike, layout: LayoutLike) -> IntTuple:
     """The coordinate at the offset ``index`` of ``layout``, as from :func:`idx2crd` but with no nesting.
 
+    Returns:
+        An :class:`IntTuple` with an integer for each leaf of the shape.
+
+    Raises:
+        TypeError: if ``layout`` is composed.
+
     Example:
         >>> fx.get_flat_coord(22, fx.make_layout((3, (2, 5)), (1, (15, 3))))
         IntTuple<(1,1,2)>
@@ -62,6 +71,12 @@ def get_flat_coord(index: IntTupleLike, layout: LayoutLike) -> IntTuple:
 
 def get_1d_coord(index: IntTupleLike, layout: LayoutLike) -> IntTuple:
     """The coordinate of :func:`idx2crd`, as one column-major integer. For a compact layout, ``layout(R) == index``.
+
+    Returns:
+        An :class:`IntTuple` of one leaf.
+
+    Raises:
+        TypeError: if ``layout`` is composed.
 
     Example:
         >>> fx.get_1d_coord(10, fx.make_layout((4, 8), (8, 1)))
@@ -107,6 +122,12 @@ def dice(src: LayoutT, coord: IntTupleLike) -> LayoutT: ...
 def dice(src: IntTupleLike, coord: IntTupleLike) -> IntTuple: ...
 def dice(src: IntTupleLike | LayoutLike, coord: IntTupleLike) -> IntTuple | LayoutLike:
     """The modes of ``src`` that :func:`slice` drops: those under the integer leaves of ``coord``.
+
+    Returns:
+        The same kind of object as ``src``.
+
+    Raises:
+        LayoutError: if ``coord`` is not nested as the shape is.
 
     Example:
         >>> fx.dice(fx.make_layout((2, 3, 4)), (1, None, 1))

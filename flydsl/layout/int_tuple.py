@@ -44,6 +44,9 @@ class IntTuple(TreeValue):
     Args:
         elems: a leaf, or nested tuples of leaves.
 
+    Raises:
+        TypeError: if a leaf is not an integer, ``None`` or a :class:`Basis`.
+
     Example:
         >>> shape = fx.make_layout((3, (2, 5))).shape
         >>> shape[1], shape[0] + 1, shape.unpack()
@@ -64,7 +67,11 @@ class IntTuple(TreeValue):
         return type(self.tree) is not tuple
 
     def unpack(self) -> Any:
-        """The nested Python tuple of the leaves, or the bare value of a leaf."""
+        """The leaves as Python ints and run-time integers, as in ``m, n = x.shape.unpack()``.
+
+        Returns:
+            A nested Python tuple, or for a leaf its bare value.
+        """
         return self.tree
 
     to_py_value = unpack
@@ -142,6 +149,9 @@ def _tuple_of(modes: tuple[Any, ...]) -> IntTuple:
 def make_shape(*shape: IntTupleLike) -> IntTuple:
     """The tuple of the extents in ``shape``. A sole :class:`IntTuple` is returned as it is.
 
+    Returns:
+        An :class:`IntTuple`. A plain Python tuple serves wherever one is taken.
+
     Example:
         >>> fx.make_shape(3, (2, 5))
         IntTuple<(3,(2,5))>
@@ -161,7 +171,11 @@ def make_coord(*coord: IntTupleLike) -> IntTuple:
 
 @also_keyword(int_tuple="t")
 def get_scalar(t: IntTupleLike) -> Any:
-    """The value of the single leaf of ``t``. Anything but an :class:`IntTuple` is returned as it is."""
+    """The value of the single leaf of ``t``. Anything but an :class:`IntTuple` is returned as it is.
+
+    Raises:
+        LayoutError: if ``t`` has several leaves, or none.
+    """
     if not isinstance(t, IntTuple):
         return t
     leaves = flatten(t.tree)
@@ -249,7 +263,11 @@ def int_tuple_product_each(t: IntTupleLike) -> IntTuple:
 
 
 def int_tuple_product_like(lhs: IntTupleLike, rhs: IntTupleLike) -> IntTuple:
-    """The products of the parts of ``lhs``, nested like ``rhs``."""
+    """The products of the parts of ``lhs``, nested like ``rhs``.
+
+    Raises:
+        LayoutError: if the two differ in rank.
+    """
 
     def like(tree: Tree, guide: Tree) -> Tree:
         if type(guide) is not tuple:
@@ -286,6 +304,9 @@ def ceil_div(lhs: IntTupleLike, rhs: IntTupleLike) -> IntTuple:
     Two tuples divide mode by mode, and surplus modes of ``lhs`` are kept. A single divisor is used up from left to
     right. For scalars and vectors, :func:`ceildiv` gives a result of their own type.
 
+    Returns:
+        An :class:`IntTuple` that is nested as ``lhs`` is.
+
     Raises:
         LayoutError: if a static divisor is not positive, or ``rhs`` has more modes than ``lhs``.
 
@@ -298,6 +319,9 @@ def ceil_div(lhs: IntTupleLike, rhs: IntTupleLike) -> IntTuple:
 
 def shape_div(lhs: IntTupleLike, rhs: IntTupleLike) -> IntTuple:
     """``lhs / rhs`` as by :func:`ceil_div`, where at each step one side must divide the other.
+
+    Returns:
+        An :class:`IntTuple` that is nested as ``lhs`` is.
 
     Raises:
         LayoutError: if neither divides the other.

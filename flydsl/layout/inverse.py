@@ -78,9 +78,13 @@ def complement(layout: LayoutLike, codomain_size: IntTupleLike = None) -> Layout
         layout: a plain layout, or a tensor of one. Its modes of stride 0 are ignored.
         codomain_size: by default ``cosize(layout)``.
 
+    Returns:
+        A flat layout, each of whose offsets is where a copy starts.
+
     Raises:
         LayoutError: if modes overlap, or leave a hole that copies cannot fill, or if there are several and a stride is
             not static.
+        TypeError: if ``layout`` is composed.
 
     Example:
         >>> A = fx.make_layout(4, 2)
@@ -108,8 +112,12 @@ def right_inverse(layout: LayoutLike) -> Layout:
     It follows the static modes that chain contiguously from stride 1, and is ``1:0`` if there are none. So its size is
     the number of offsets 0, 1, 2, ... that ``layout`` covers.
 
+    Returns:
+        A flat layout from an offset to a column-major index of ``layout``.
+
     Raises:
         LayoutError: if the strides are bases.
+        TypeError: if ``layout`` is composed.
 
     Example:
         >>> A = fx.make_layout((2, 3), (3, 1))
@@ -130,8 +138,12 @@ def right_inverse(layout: LayoutLike) -> Layout:
 def left_inverse(layout: LayoutLike) -> Layout:
     """The layout with ``R(layout(i)) == i`` for ``i < size(layout)``.
 
+    Returns:
+        A flat layout from an offset to a column-major index of ``layout``.
+
     Raises:
         LayoutError: if ``layout`` is not injective, or its strides in increasing order do not divide each other.
+        TypeError: if ``layout`` is composed.
 
     Example:
         >>> A = fx.make_layout((2, 3), (8, 1))

@@ -39,6 +39,7 @@ class Layout(Value):
 
     Raises:
         LayoutError: if ``shape`` and ``stride`` are not nested alike, or a stride is ``None``.
+        IndexError: if ``L[i]`` names no mode.
 
     Example:
         >>> L = fx.make_layout((3, (2, 5)), (1, (15, 3)))
@@ -103,7 +104,14 @@ class Layout(Value):
         return iter(modes(self))
 
     def __call__(self, *coord: IntTupleLike) -> Any:
-        """``slice(self, coord)`` if the coordinate holds a ``None``, else ``crd2idx(coord, self)``."""
+        """Apply the layout to ``coord``, as :func:`crd2idx` does, or slice it there, as :func:`slice` does.
+
+        Returns:
+            An offset, or if the coordinate holds a ``None`` the layout of those modes.
+
+        Raises:
+            LayoutError: if ``coord`` is not nested as the shape is.
+        """
         tree = call_coord(coord, self.shape_tree)
         if has_none(tree):
             shape, stride, _ = slice_trees(tree, self.shape_tree, self.stride_tree)
@@ -132,8 +140,12 @@ def make_layout(shape: IntTupleLike, stride: IntTupleLike = None) -> Layout:
         shape: an extent, or nested tuples of extents. In a kernel or a jit function they may be run-time integers.
         stride: nested as ``shape`` is. By default the layout is compact and column-major, so that ``L(i) == i``.
 
+    Returns:
+        A layout, which is static if all its extents and strides are.
+
     Raises:
         LayoutError: if the two are not nested alike, or an extent is negative.
+        TypeError: if an extent or a stride is a float or a ``bool``.
 
     Example:
         >>> fx.make_layout((2, 3))

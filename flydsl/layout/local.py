@@ -34,6 +34,7 @@ def local_tile(tensor: _View, tiler: TileLike, coord: IntTupleLike, proj: IntTup
 
     Raises:
         LayoutError: if ``tiler``, ``coord`` or ``proj`` has more modes than there are to act on.
+        TypeError: if ``tensor`` is a layout, which has nowhere to keep the offset.
 
     Example:
         >>> a = fx.make_identity_tensor((512, 256))
@@ -73,6 +74,7 @@ def local_partition(tensor: _View, thread_layout: Layout, index: IntTupleLike, p
 
     Raises:
         LayoutError: if ``thread_layout`` is not static, or skips or repeats a thread.
+        TypeError: if ``tensor`` is a layout, which has nowhere to keep the offset.
 
     Example:
         >>> threads = fx.make_layout((4, 8), (8, 1))

@@ -26,6 +26,9 @@ def shape_of(x: Shaped) -> Tree:
 def get_shape(x: Shaped) -> IntTuple:
     """The shape of the layout or tensor ``x``. A tuple is its own shape.
 
+    Returns:
+        An :class:`IntTuple`, whose ``.unpack()`` gives a Python tuple.
+
     Example:
         >>> fx.get_shape(fx.make_layout((3, (2, 5))))
         IntTuple<(3,(2,5))>
@@ -36,6 +39,9 @@ def get_shape(x: Shaped) -> IntTuple:
 @also_keyword(layout="x")
 def get_stride(x: Layout | View) -> IntTuple:
     """The stride of the layout or tensor ``x``.
+
+    Returns:
+        An :class:`IntTuple` that is nested as the shape is.
 
     Raises:
         TypeError: if the layout is composed, and so has none.
@@ -53,6 +59,9 @@ def get_stride(x: Layout | View) -> IntTuple:
 def rank(x: Shaped) -> int:
     """The number of top-level modes of the tuple, layout or tensor ``x``: 1 for a leaf.
 
+    Returns:
+        A Python ``int``, even if the extents are run-time values.
+
     Example:
         >>> fx.rank((3, (2, 5))), fx.rank(8)
         (2, 1)
@@ -63,6 +72,9 @@ def rank(x: Shaped) -> int:
 @also_keyword(int_or_tuple="x")
 def depth(x: Shaped) -> int:
     """The number of levels of tuples in the shape of ``x``: 0 for a leaf.
+
+    Returns:
+        A Python ``int``, even if the extents are run-time values.
 
     Example:
         >>> fx.depth((3, (2, 5))), fx.depth(8)
@@ -92,6 +104,9 @@ def coshape(layout: LayoutLike) -> IntTuple:
 
     A composed layout is measured by its outer layout.
 
+    Returns:
+        An :class:`IntTuple`, which is one leaf if the strides are integers.
+
     Example:
         >>> fx.coshape(fx.make_layout((4, 8), (fx.E(0), 2 * fx.E(1))))
         IntTuple<(4,15)>
@@ -103,6 +118,9 @@ def coshape(layout: LayoutLike) -> IntTuple:
 def coprofile(layout: LayoutLike) -> IntTuple:
     """The zero of the codomain of ``layout``: nested like :func:`coshape`, and filled with zeros.
 
+    Returns:
+        An :class:`IntTuple`, which is a single 0 if the strides are integers.
+
     Example:
         >>> fx.coprofile(fx.make_identity_layout((4, 8))), fx.coprofile(fx.make_layout((4, 8)))
         (IntTuple<(0,0)>, IntTuple<0>)
@@ -113,6 +131,9 @@ def coprofile(layout: LayoutLike) -> IntTuple:
 
 def cosize(layout: LayoutLike) -> IntTuple:
     """``size(coshape(layout))``. If no stride is negative, that is one past the largest offset.
+
+    Returns:
+        An :class:`IntTuple` of one leaf, as from :func:`size`.
 
     Example:
         >>> padded = fx.make_layout((4, 8), (9, 1))

@@ -35,6 +35,9 @@ def get_(x: IntTupleLike, mode: int | Sequence[int]) -> IntTuple: ...
 def get_(x: IntTupleLike | LayoutLike, mode: int | Sequence[int]) -> IntTuple | LayoutLike:
     """The part of the tuple, layout or tensor ``x`` at ``mode``, which is an index or a path of them.
 
+    Returns:
+        The same kind of object as ``x``.
+
     Raises:
         IndexError: if there is no such mode.
 
@@ -52,6 +55,9 @@ def take(x: IntTupleLike, begin: int, end: int) -> IntTuple: ...
 @also_keyword(int_tuple="x")
 def take(x: IntTupleLike | LayoutLike, begin: int, end: int) -> IntTuple | LayoutLike:
     """The modes of ``x`` from ``begin`` up to ``end``, where -1 means the rank. A single mode is not wrapped.
+
+    Returns:
+        The same kind of object as ``x``.
 
     Raises:
         IndexError: if the range is empty, or passes the last mode.
@@ -74,6 +80,9 @@ def select(x: IntTupleLike | LayoutLike, indices: Sequence[int]) -> IntTuple | L
     ``select(T, [1, 0])[j, i] == T[i, j]``, so this transposes a tensor without moving data. To choose between two
     values, use :func:`where`.
 
+    Returns:
+        The same kind of object as ``x``.
+
     Raises:
         IndexError: if there is no such mode.
 
@@ -91,6 +100,9 @@ def group(x: IntTupleLike, begin: int, end: int) -> IntTuple: ...
 @also_keyword(int_tuple="x")
 def group(x: IntTupleLike | LayoutLike, begin: int, end: int) -> IntTuple | LayoutLike:
     """``x`` with the modes from ``begin`` up to ``end`` nested into one, so that ``R(i) == x(i)``. -1 means the rank.
+
+    Returns:
+        The same kind of object as ``x``.
 
     Raises:
         IndexError: if the range is empty, or passes the last mode.
@@ -138,6 +150,9 @@ def append(
         elem: a tuple if ``base`` is one, and otherwise a plain layout.
         n: if given, copies of ``elem`` are added until the rank is ``n``.
 
+    Returns:
+        The same kind of object as ``base``.
+
     Raises:
         TypeError: if a mode for a layout is not a plain layout.
 
@@ -158,6 +173,9 @@ def prepend(
     """``base`` with ``elem`` as a new first mode: ``R(j, c...) == elem(j) + base(c...)``.
 
     If ``n`` is given, copies of ``elem`` are added until the rank is ``n``. Types and errors are as for :func:`append`.
+
+    Returns:
+        The same kind of object as ``base``.
 
     Example:
         >>> fx.prepend(fx.make_layout((4, 8)), fx.make_layout(3, 32))

@@ -21,6 +21,9 @@ def coalesce(layout: LayoutT, pattern: Shaped = None) -> LayoutT:
         pattern: if given, each part of ``layout`` under one of its leaves is coalesced on its own. Only its nesting
             matters.
 
+    Returns:
+        The same kind of object as ``layout``, and of the same size.
+
     Raises:
         LayoutError: if ``pattern`` has more modes than ``layout``.
 

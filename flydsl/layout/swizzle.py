@@ -60,13 +60,21 @@ class Swizzle(_SwizzleFields):
     """
 
     def __call__(self, offset: IntTupleLike) -> Int:
-        """The swizzled value of ``offset``, which is an ``int`` or a traced integer."""
+        """The swizzled value of ``offset``, which is an ``int`` or a traced integer.
+
+        Returns:
+            An integer of the same kind.
+        """
         x = to_int(offset, "the argument of a swizzle")
         return x ^ ((x >> self.shift) & (((1 << self.mask) - 1) << self.base)) if self.mask else x
 
 
 class SwizzleType(_SwizzleFields):
-    """The description of a :class:`Swizzle`, which :func:`static` turns into one."""
+    """The description of a :class:`Swizzle`, which :func:`static` turns into one.
+
+    Raises:
+        LayoutError: for numbers that :class:`Swizzle` refuses.
+    """
 
     @classmethod
     def get(cls, mask: int, base: int, shift: int) -> Self:
@@ -113,7 +121,10 @@ class CoordSwizzle(_CoordSwizzleFields):
     """
 
     def __call__(self, coord: IntTupleLike) -> Tree:
-        """The swizzled value of ``coord``, as a nested tuple.
+        """The swizzled value of ``coord``.
+
+        Returns:
+            A Python tuple that is nested as ``coord`` is.
 
         Raises:
             LayoutError: if it is an offset and not a coordinate.
@@ -146,7 +157,12 @@ def _replace(tree: Tree, path: tuple[int, ...], value: Int) -> Tree:
 
 @also_keyword(result_type="x")
 def static(x: object) -> Any:
-    """The one value of a fully static type. A static tuple, layout, tile or swizzle is its own type."""
+    """The one value of a fully static type. A static tuple, layout, tile or swizzle is its own type.
+
+    Raises:
+        TypeError: if it is none of those.
+        LayoutError: if a leaf is a run-time value.
+    """
     if isinstance(x, SwizzleType):
         return Swizzle(*x._fields())
     if isinstance(x, CoordSwizzleType):

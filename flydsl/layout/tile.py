@@ -35,7 +35,11 @@ class Tile(Value):
         return _tile_text(self.tree)
 
     def unpack(self) -> Any:
-        """The modes as a nested Python tuple, or the bare mode of a leaf."""
+        """The modes as plain layouts, integers and ``None``.
+
+        Returns:
+            A nested Python tuple, or for a leaf its bare mode.
+        """
         return self.tree
 
     def __getitem__(self, key: Key) -> "Tile":
@@ -50,6 +54,12 @@ def make_tile(*modes: TileLike) -> Tile:
     """The :class:`Tile` with these ``modes``. A single argument acts on the whole layout.
 
     A plain tuple serves as a tiler too.
+
+    Returns:
+        A tiler for :func:`composition`, :func:`local_tile` and the divides.
+
+    Raises:
+        TypeError: for a mode that :class:`Tile` does not take.
 
     Example:
         >>> tile = fx.make_tile(2, fx.make_layout(4, 2))  # 2 rows, and every other column of 8

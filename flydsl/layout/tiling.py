@@ -102,7 +102,10 @@ def zipped_divide(layout: LayoutT, divisor: TileLike) -> LayoutT:
 
     ``R((i, j), (p, q)) == layout(p * m + i, q * n + j)``. For a tensor, ``R[None, t]`` is tile ``t``.
 
-    ``divisor``, the kind of the result and the errors are as for :func:`logical_divide`.
+    ``divisor`` and the errors are as for :func:`logical_divide`.
+
+    Returns:
+        The same kind of object as ``layout``.
 
     Example:
         >>> show(fx.zipped_divide(fx.make_layout((4, 6), (6, 1)), (2, 3)))  # each column is a tile
@@ -123,7 +126,10 @@ def tiled_divide(layout: LayoutT, divisor: TileLike) -> LayoutT:
 
     ``R((i, j), p, q) == layout(p * m + i, q * n + j)``.
 
-    ``divisor``, the kind of the result and the errors are as for :func:`logical_divide`.
+    ``divisor`` and the errors are as for :func:`logical_divide`.
+
+    Returns:
+        The same kind of object as ``layout``.
 
     Example:
         >>> fx.tiled_divide(fx.make_layout((8, 15), (15, 1)), (2, 3))
@@ -137,7 +143,10 @@ def flat_divide(layout: LayoutT, divisor: TileLike) -> LayoutT:
 
     ``R(i, j, p, q) == layout(p * m + i, q * n + j)``.
 
-    ``divisor``, the kind of the result and the errors are as for :func:`logical_divide`.
+    ``divisor`` and the errors are as for :func:`logical_divide`.
+
+    Returns:
+        The same kind of object as ``layout``.
 
     Example:
         >>> fx.flat_divide(fx.make_layout((8, 15), (15, 1)), (2, 3))
@@ -176,7 +185,10 @@ def logical_product(layout: LayoutT, tiler: TileLike) -> LayoutT:
 def zipped_product(layout: LayoutT, tiler: TileLike) -> LayoutT:
     """:func:`logical_product`, with the modes grouped as (place in the block, which copy): ``((M,N),(m,n,L))``.
 
-    ``layout``, ``tiler``, the kind of the result and the errors are as for :func:`logical_product`.
+    ``layout``, ``tiler`` and the errors are as for :func:`logical_product`.
+
+    Returns:
+        The same kind of object as ``layout``.
 
     Example:
         >>> fx.zipped_product(fx.make_layout((2, 5)), fx.make_layout((3, 4)))
@@ -188,7 +200,10 @@ def zipped_product(layout: LayoutT, tiler: TileLike) -> LayoutT:
 def tiled_product(layout: LayoutT, tiler: TileLike) -> LayoutT:
     """:func:`logical_product`, with the modes grouped as ``((M,N),m,n,L)``.
 
-    ``layout``, ``tiler``, the kind of the result and the errors are as for :func:`logical_product`.
+    ``layout``, ``tiler`` and the errors are as for :func:`logical_product`.
+
+    Returns:
+        The same kind of object as ``layout``.
 
     Example:
         >>> fx.tiled_product(fx.make_layout((2, 5)), fx.make_layout((3, 4)))
@@ -200,7 +215,10 @@ def tiled_product(layout: LayoutT, tiler: TileLike) -> LayoutT:
 def flat_product(layout: LayoutT, tiler: TileLike) -> LayoutT:
     """:func:`logical_product`, with the modes grouped as ``(M,N,m,n,L)``.
 
-    ``layout``, ``tiler``, the kind of the result and the errors are as for :func:`logical_product`.
+    ``layout``, ``tiler`` and the errors are as for :func:`logical_product`.
+
+    Returns:
+        The same kind of object as ``layout``.
 
     Example:
         >>> fx.flat_product(fx.make_layout((2, 5)), fx.make_layout((3, 4)))
@@ -239,6 +257,12 @@ def blocked_product(layout: LayoutT, tiler: TileLike) -> LayoutT:
         layout: the block.
         tiler: how the copies are arranged. A tuple of counts stands for the column-major layout of that shape.
 
+    Returns:
+        The same kind of object as ``layout``, with as many modes as the operand that has more.
+
+    Raises:
+        LayoutError: where :func:`logical_product` does.
+
     Example:
         >>> show(fx.blocked_product(fx.make_layout((2, 2), (2, 1)), (2, 3)))
         ((2,2),(2,3)):((2,4),(1,8))
@@ -260,6 +284,12 @@ def raked_product(layout: LayoutT, tiler: TileLike) -> LayoutT:
     Args:
         layout: the block.
         tiler: how the copies are arranged. A tuple of counts stands for the column-major layout of that shape.
+
+    Returns:
+        The same kind of object as ``layout``, with as many modes as the operand that has more.
+
+    Raises:
+        LayoutError: where :func:`logical_product` does.
 
     Example:
         >>> show(fx.raked_product(fx.make_layout((2, 2), (2, 1)), (2, 3)))

@@ -87,6 +87,12 @@ class Basis(Value):
 def E(*modes: int | Sequence[int]) -> Any:
     """The unit :class:`Basis` at the path ``modes``: ``E(0, 1) == E([0, 1]) == Basis(1, [0, 1])``, and ``E() == 1``.
 
+    Returns:
+        A :class:`Basis`, or with no modes the integer 1.
+
+    Raises:
+        LayoutError: if a mode is negative.
+
     Example:
         >>> fx.make_layout((3, 5), (fx.E(0), 4 * fx.E(1)))
         Layout<(3,5):(1E0,4E1)>

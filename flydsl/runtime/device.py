@@ -65,6 +65,12 @@ def device_properties(device: Any) -> DeviceProperties:
     """The properties of a ``torch.device``, or of a name such as ``"cpu"`` or ``"cuda:1"``.
 
     The CPU imitates a small GPU of the architecture in the environment variable ``ARCH``, by default ``sm_90a``.
+
+    Returns:
+        The architecture that kernels for it are compiled for, and the number of its SMs.
+
+    Raises:
+        ValueError: for any other kind of device.
     """
     return properties(ordinal(device), environment.arch())
 

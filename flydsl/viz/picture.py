@@ -54,6 +54,9 @@ def show(
         bits: the width of a layout's elements, which decides their shared-memory banks. By default 32.
         tile: a shape. It makes ``x`` a layout from (thread, value) to a column-major index in that tile.
 
+    Returns:
+        A picture, which a notebook draws and ``print`` gives as a table. :meth:`Picture.save` writes it to a file.
+
     Raises:
         LayoutError: if the text is not a layout, or the picture would have more than 32,768 cells.
         TypeError: if ``x`` is of another kind.

@@ -37,6 +37,12 @@ def pack_uint4(uint8_data: torch.Tensor) -> torch.Tensor:
     Args:
         uint8_data: the codes, with an even last axis.
 
+    Returns:
+        A uint8 tensor whose last axis is half as long.
+
+    Raises:
+        TypeError, ValueError: unless the codes are uint8 with an even last axis.
+
     Example:
         >>> hex(pack_uint4(torch.tensor([2, 7], dtype=torch.uint8)))
         '0x72'
@@ -50,6 +56,12 @@ def pack_fp6_e2m3(x_unpacked: torch.Tensor) -> torch.Tensor:
 
     Args:
         x_unpacked: uint8, whose last axis is a multiple of 4.
+
+    Returns:
+        A uint8 tensor whose last axis is three quarters as long.
+
+    Raises:
+        TypeError, ValueError: for another type or length.
 
     Example:
         >>> pack_fp6_e2m3(torch.tensor([63, 0, 0, 63], dtype=torch.uint8)).tolist()
@@ -65,6 +77,12 @@ def f32_to_mxfp4(x: torch.Tensor) -> torch.Tensor:
     Args:
         x: bf16, f16 or f32, with an even last axis.
 
+    Returns:
+        A tensor whose last axis is half as long.
+
+    Raises:
+        TypeError, ValueError: for another type, or an odd last axis.
+
     Example:
         >>> hex(f32_to_mxfp4(torch.tensor([1.0, 100.0])).view(torch.uint8))
         '0x72'
@@ -77,6 +95,12 @@ def mxfp4_to_f32(x: torch.Tensor) -> torch.Tensor:
 
     Args:
         x: uint8 or ``float4_e2m1fn_x2``.
+
+    Returns:
+        An f32 tensor whose last axis is twice as long.
+
+    Raises:
+        TypeError: for another type.
 
     Example:
         >>> mxfp4_to_f32(torch.tensor([0x72], dtype=torch.uint8))
@@ -93,6 +117,12 @@ def fp6_e2m3_to_f32(x_unpacked: torch.Tensor) -> torch.Tensor:
     Args:
         x_unpacked: uint8.
 
+    Returns:
+        An f32 tensor of the same shape.
+
+    Raises:
+        TypeError: for another type.
+
     Example:
         >>> fp6_e2m3_to_f32(torch.tensor([1, 31, 63], dtype=torch.uint8))
         tensor([ 0.1250,  7.5000, -7.5000])
@@ -102,10 +132,16 @@ def fp6_e2m3_to_f32(x_unpacked: torch.Tensor) -> torch.Tensor:
 
 
 def f32_to_e8m0(x: torch.Tensor) -> torch.Tensor:
-    """The power of two nearest to each magnitude, as ``float8_e8m0fnu``. 1.5 rounds up; Inf and NaN give NaN.
+    """The power of two nearest to each magnitude. 1.5 rounds up; Inf and NaN give NaN.
 
     Args:
         x: bf16, f16 or f32.
+
+    Returns:
+        A ``float8_e8m0fnu`` tensor of the same shape.
+
+    Raises:
+        TypeError: for another type.
 
     Example:
         >>> f32_to_e8m0(torch.tensor([1.4, 1.5, -8.0])).float()
@@ -122,6 +158,12 @@ def e8m0_to_f32(scale_e8m0_biased: torch.Tensor) -> torch.Tensor:
 
     Args:
         scale_e8m0_biased: uint8 or ``float8_e8m0fnu``.
+
+    Returns:
+        An f32 tensor of the same shape.
+
+    Raises:
+        TypeError: for another type.
 
     Example:
         >>> e8m0_to_f32(torch.tensor([126, 130, 255], dtype=torch.uint8))

@@ -69,6 +69,7 @@ def launch_gemm(
         xcd_swizzle: has no effect.
 
     Raises:
+        TypeError: if a pointer is not from ``flyc.from_c_void_p``, or a static size is not an ``int``.
         ValueError: if a static argument breaks a rule.
         LaunchError: if a run-time one does. The size of the memory behind a pointer cannot be checked.
 

@@ -34,7 +34,7 @@ def per_1x32_f4_quant(
         Codes ``[..., K/2]``, scales ``[rows, K/32]``, and the scaled, unrounded f32 blocks.
 
     Raises:
-        ValueError: for another ``quant_dtype``.
+        TypeError, ValueError: for another type, K or ``quant_dtype``.
 
     Example:
         >>> codes, scales, _ = per_1x32_f4_quant(torch.full((1, 32), 12.0))
@@ -57,6 +57,9 @@ def per_1x32_f6_quant(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torc
     Returns:
         Packed and padded codes ``[M, K]``, scales ``[M, K/32]``, and codes of a byte each. All are uint8.
 
+    Raises:
+        TypeError, ValueError: for another type or K.
+
     Example:
         >>> _, scales, codes = per_1x32_f6_quant(torch.full((1, 32), 12.0))
         >>> fp6_e2m3_to_f32(codes)[0, 0], e8m0_to_f32(scales)
@@ -76,6 +79,9 @@ def per_1x32_f8_quant(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
     Returns:
         ``float8_e4m3fn`` codes, and uint8 scales ``[..., K/32]``.
+
+    Raises:
+        TypeError, ValueError: for another type or K.
 
     Example:
         >>> codes, scales = per_1x32_f8_quant(torch.full((1, 32), 12.0))

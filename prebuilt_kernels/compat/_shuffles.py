@@ -49,6 +49,7 @@ def shuffle_weight_w4(src: torch.Tensor, NLane: int, gate_up: bool, moe_gemm: bo
 
     Raises:
         ValueError: unless the rows are a multiple of ``NLane``, and R of 16 bytes.
+        TypeError: if ``src`` is not a tensor.
 
     Example:
         >>> shuffle_weight_w4(torch.arange(64).byte().view(2, 32), 2, False, False)[:, ::16].tolist()
@@ -68,8 +69,12 @@ def shuffle_weight(x: torch.Tensor, layout: tuple[int, int] = (16, 16), use_int4
         x: ``[N, K]`` or ``[E, N, K]``, with multiples of 16 rows and of 16 bytes a row.
         layout, use_int4: must have their defaults.
 
+    Returns:
+        A tensor of the same shape and type.
+
     Raises:
         ValueError: for another shape, or other options.
+        TypeError: if ``x`` is not a tensor.
 
     Example:
         >>> shuffle_weight(torch.arange(128, dtype=torch.int32).view(16, 8))[0].tolist()
@@ -93,6 +98,7 @@ def shuffle_scale_w4(src: torch.Tensor, experts_cnt: int, gate_up: bool) -> torc
 
     Raises:
         ValueError: unless each expert has multiples of 32 rows and of 8 columns.
+        TypeError: unless it is of uint8 or ``float8_e8m0fnu``.
 
     Example:
         >>> shuffle_scale_w4(torch.arange(256).byte().view(32, 8), 1, False)[0].tolist()
@@ -111,6 +117,9 @@ def e8m0_shuffle(scale: torch.Tensor) -> torch.Tensor:
 
     Args:
         scale: ``[rows, K/32]`` of uint8 or ``float8_e8m0fnu``.
+
+    Returns:
+        A matrix of the padded shape, and of the same type.
 
     Raises:
         TypeError: for another type.

@@ -57,7 +57,7 @@ class GeGLU:
         approximate: ``"tanh"`` or ``"none"``, as in ``torch.nn.functional.gelu``.
 
     Raises:
-        ValueError: if it is neither.
+        ValueError: if ``approximate`` is neither of those.
 
     Example:
         Gemma has ``GeGLU()``.

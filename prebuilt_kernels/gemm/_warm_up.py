@@ -21,7 +21,10 @@ def warm_up_gemm(a: MXTensor | torch.Tensor, b: MXTensor | PreshuffledWeight, **
     configs that are chosen among as M grows. The code also goes to the disk cache.
 
     Args:
-        a, b, options: as in :func:`launch_gemm`, which raises the same errors.
+        a, b, options: as in :func:`launch_gemm`.
+
+    Raises:
+        TypeError, ValueError: where :func:`launch_gemm` does.
 
     Example:
         >>> weight = preshuffle(quantize_mx(torch.randn(64, 128), "fp4"))

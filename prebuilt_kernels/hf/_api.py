@@ -68,6 +68,8 @@ def load_model(
 
     Raises:
         ValueError: naming a format that is not MX, a tensor that is missing or misshapen, or a file that is cut off.
+        TypeError: if ``skip`` is not a sequence of names.
+        OSError: if there is no such model, or one of its files is missing.
 
     Example:
         >>> from transformers import LlamaConfig, LlamaForCausalLM
@@ -112,7 +114,7 @@ def quantize_model(
     rounding: str = "floor",
     skip: Sequence[str] = ("lm_head",),
 ) -> PreTrainedModel:
-    """Put a model's Linear layers, experts, norms and attention on the prebuilt kernels, in place, and return it.
+    """Put a model's Linear layers, experts, norms and attention on the prebuilt kernels, in place.
 
     It prints what it replaced, and what it left to transformers.
 
@@ -123,6 +125,9 @@ def quantize_model(
         rounding: as in :func:`~prebuilt_kernels.quantize_mx`.
         skip: modules whose weights stay as they are. Each is a part of a name between dots, such as ``"lm_head"``,
             ``"self_attn"`` or ``"layers.0.mlp"``, and may hold a ``*``.
+
+    Returns:
+        ``model`` itself.
 
     Raises:
         TypeError, ValueError: naming the argument, before the model is changed.

@@ -94,6 +94,9 @@ class MXExperts(MXModule):
             gate_up, down: ``[E, 2I, H]`` and ``[E, H, I]``, of one format.
             gate_up_bias, down_bias, activation, a_dtype: as for :func:`fused_moe`.
 
+        Returns:
+            A new layer, whose sizes and format are those of the weights.
+
         Raises:
             TypeError: if a weight is not an :class:`MXTensor`.
             ValueError: if their shapes, formats or devices do not match.
@@ -117,14 +120,18 @@ class MXExperts(MXModule):
         return layer
 
     def forward(self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
-        """The layer's ``[T, H]`` output, in the type of ``x`` or autocast's.
+        """Send each token through its experts, and add up their weighted results.
 
         Args:
             x: ``[T, H]``. Without ``a_dtype``, f32 is first rounded to bf16.
             topk_ids, topk_weights: as for :func:`fused_moe`.
 
+        Returns:
+            ``[T, H]``, in the type of ``x`` or autocast's.
+
         Raises:
-            ValueError: if ``x`` has another shape.
+            TypeError, ValueError: if a tensor has another type, shape or device.
+            RuntimeError: if the layer is on the ``meta`` device.
         """
         check_tensor("x", x, FLOATS)
         if x.ndim != 2 or x.shape[1] != self.hidden_size:

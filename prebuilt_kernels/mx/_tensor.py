@@ -77,6 +77,9 @@ class MXTensor:
 
         Args:
             device: as for ``torch.Tensor.to``.
+
+        Returns:
+            A new :class:`MXTensor`, which shares its tensors with this one if they are there already.
         """
         device = torch.device(device)
         moved = MXTensor(self.data.to(device), self.scales.to(device), self.dtype)
@@ -89,6 +92,9 @@ class MXTensor:
 
         Args:
             dtype: any float type of torch's.
+
+        Returns:
+            A tensor of :attr:`shape` and of ``dtype``, on the same device.
 
         Raises:
             TypeError: for any other type.

@@ -131,8 +131,11 @@ class RMSNorm(torch.nn.RMSNorm):
         Args:
             x: a tensor whose shape ends in ``normalized_shape``.
 
+        Returns:
+            A tensor of the shape and the type of ``x``.
+
         Raises:
-            ValueError: if it does not.
+            TypeError, ValueError: if ``x`` has another type, shape or device.
         """
         check_tensor("x", x, FLOATS)
         axes = len(self.normalized_shape)

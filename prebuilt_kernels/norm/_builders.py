@@ -87,6 +87,7 @@ def build_rmsnorm_module(
     Raises:
         ValueError: if ``N`` is out of range, the weight's type is neither ``dtype_str`` nor ``"f32"``, or a type is
             unknown.
+        TypeError: from the launcher, if a tensor has another type or rank.
 
     Example:
         >>> launch = build_rmsnorm_module(2, "f32")
@@ -138,6 +139,7 @@ def build_rmsnorm_bwd_module(N: int, dtype_str: str, weight_dtype_str: str | Non
     Raises:
         ValueError: if ``N`` is out of range, the weight's type is neither ``dtype_str`` nor ``"f32"``, or a type is
             unknown.
+        TypeError: from the launcher, if a tensor has another type or rank.
 
     Example:
         >>> x, rstd, dx, dweight = torch.tensor([[1.0, -7.0]]), torch.tensor([0.2]), torch.empty(1, 2), torch.zeros(2)

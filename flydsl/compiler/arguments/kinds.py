@@ -167,6 +167,9 @@ class JitArgumentRegistry:
         object with three methods: ``__get_ir_types__()`` lists scalar and pointer types, ``__c_abi_spec__()``
         a number or an address for each, and ``__cache_signature__()`` is whatever else the code depends on. The
         function then sees ``dsl_type.__construct_from_ir_values__(values)``.
+
+        Raises:
+            ValueError: if ``py_type`` has an adapter already.
         """
 
         def install(adapter: _Adapter) -> _Adapter:

@@ -195,7 +195,10 @@ class TensorArgument:
         return self
 
     def mark_shape_dynamic(self, dims: Ints, divisibility: Ints = 1) -> Self:
-        """Pass the extents of the axes ``dims`` at run time, as multiples of ``divisibility``, and return ``self``.
+        """Pass the extents of the axes ``dims`` at run time, as multiples of ``divisibility``.
+
+        Returns:
+            ``self``, so that calls can be chained.
 
         Raises:
             ValueError: if there is no such axis, or a divisibility is not a power of two that divides the value.
@@ -203,7 +206,10 @@ class TensorArgument:
         return self._mark(self._shape, self._array.shape, _extent_width(self._array), dims, divisibility)
 
     def mark_stride_dynamic(self, dims: Ints, divisibility: Ints = 1) -> Self:
-        """Pass the strides of the axes ``dims`` at run time, as multiples of ``divisibility``, and return ``self``.
+        """Pass the strides of the axes ``dims`` at run time, as multiples of ``divisibility``.
+
+        Returns:
+            ``self``, so that calls can be chained.
 
         Raises:
             ValueError: if there is no such axis, or a divisibility is not a power of two that divides the value.
@@ -211,11 +217,14 @@ class TensorArgument:
         return self._mark(self._strides, self._array.strides, self._stride_width, dims, divisibility)
 
     def mark_layout_dynamic(self, leading_dim: int | None = None, divisibility: int = 1) -> Self:
-        """Pass all extents and strides at run time, but for one stride of 1, and return ``self``.
+        """Pass all extents and strides at run time, but for one stride of 1.
 
         Args:
             leading_dim: the axis whose stride stays static. By default, the first whose stride is 1, if there is one.
             divisibility: a power of two that divides the other strides.
+
+        Returns:
+            ``self``, so that calls can be chained.
 
         Raises:
             RuntimeError: if the stride of ``leading_dim`` is not 1.
@@ -280,6 +289,9 @@ def from_dlpack(
         assumed_align: the alignment of its address in bytes, which the kernel may rely on.
         use_32bit_stride: whether strides that are marked as dynamic are passed in 32 bits, and not in 64.
 
+    Returns:
+        An object to pass to a jit function in place of ``tensor``, whose memory it shares.
+
     Raises:
         TypeError: if ``tensor`` is none of those.
         ValueError: if its address is not aligned so.
@@ -332,8 +344,12 @@ def from_c_void_p(
         address_space: where it points.
         assumed_align: its alignment in bytes. By default it is the element's.
 
+    Returns:
+        An object to pass to a jit function. It does not keep the memory alive.
+
     Raises:
         TypeError: if ``pointer`` is not an address.
+        ValueError: if the address space is not global memory.
     """
     address = pointer.value if isinstance(pointer, ctypes.c_void_p) else pointer
     if address is not None and (type(address) is not int or not 0 <= address < 2**64):

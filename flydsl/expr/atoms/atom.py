@@ -45,6 +45,9 @@ class Atom(Composite):
     def set_value(self, field: str | Mapping[str, object], value: object = None) -> Self:
         """The same atom with a ``field`` of its state set to ``value``. ``field`` may also be a dict of several.
 
+        Returns:
+            A new atom. This one is unchanged.
+
         Raises:
             ValueError: if the instruction has no such field.
         """

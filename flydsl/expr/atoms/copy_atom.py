@@ -176,6 +176,9 @@ def make_copy_atom(copy_op_type: CopyOp, elem_type: int | type) -> CopyAtom:
         copy_op_type: the instruction, such as ``fx.UniversalCopy128b()`` or ``fx.nvvm.CpAsync()``.
         elem_type: a scalar type, or a number of bits. Only the width matters.
 
+    Returns:
+        An atom for :func:`copy`, or to lay out over threads with :func:`make_tiled_copy_tv`.
+
     Raises:
         TypeError: if the first argument is not a copy instruction.
         ValueError: if the instruction does not move a whole number of such values.

@@ -54,6 +54,7 @@ def copy(
     Raises:
         TypeError: if the two types differ, unless one is an integer of the other's width.
         ValueError: if the shapes do not match, or the values of a call are not neighbours.
+        IndexError: if a call of the atom would pass the end of a register tensor.
 
     Example:
         >>> @flyc.kernel

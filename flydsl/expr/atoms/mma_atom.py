@@ -86,6 +86,9 @@ def make_mma_atom(mma_op_type: MmaOp) -> MmaAtom:
     Args:
         mma_op_type: the instruction, such as ``fx.nvvm.MmaSync(fx.Float16)`` or ``fx.UniversalFMA(fx.Float32)``.
 
+    Returns:
+        An atom for :func:`gemm`, or to lay out over threads with :func:`make_tiled_mma`.
+
     Raises:
         TypeError: if the argument is not an MMA instruction.
 

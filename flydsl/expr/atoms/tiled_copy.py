@@ -120,7 +120,10 @@ class ThrCopy(TiledCopy):
     tiled_copy = property(lambda self: self, doc="The view itself, which serves as the whole copy.")
 
     def partition_S(self, src: Tensor) -> Tensor:
-        """The elements that this thread reads of ``src``, as a tensor that shares its memory.
+        """The elements that this thread reads of ``src``.
+
+        Returns:
+            A tensor of the shape ``((AtomV, RestV), RestM, RestN, ...)``, which shares the memory of ``src``.
 
         Example:
             >>> atom = fx.make_copy_atom(fx.UniversalCopy128b(), fx.Float32)
@@ -151,6 +154,9 @@ def make_tiled_copy(copy_atom: CopyAtom, layout_thr_val: Layout, tile_mn: TileLi
         layout_thr_val: maps ``(thread, value)`` to a column-major index in the tile.
         tile_mn: the tile's shape, or any other tiler.
 
+    Returns:
+        A tiled copy, whose :meth:`~TiledCopy.get_slice` gives one thread's view of it.
+
     Raises:
         TypeError: if ``copy_atom`` is not a :class:`CopyAtom`.
         ValueError: if the layout is not static with two modes, or its threads and values are no multiples of the
@@ -177,6 +183,9 @@ def make_tiled_copy_tv(atom: CopyAtom, thr_layout: Layout, val_layout: Layout) -
         val_layout: maps a place in the block to a value. The values of one call of the atom must be neighbours in
             memory.
 
+    Returns:
+        A tiled copy, whose :meth:`~TiledCopy.get_slice` gives one thread's view of it.
+
     Raises:
         LayoutError: if a layout is not static, or does not number 0, 1, 2, ... once each.
         ValueError: if the threads and the values are no multiples of the atom's.
@@ -197,6 +206,12 @@ def make_tiled_copy_A(copy_atom: CopyAtom, tiled_mma: TiledMma) -> TiledCopy:
 
     Copy from ``partition_S`` of the tile to :meth:`ThrCopy.retile` of the MMA's fragment.
 
+    Returns:
+        A tiled copy whose tile is the ``(M, K)`` of ``tiled_mma``.
+
+    Raises:
+        ValueError: if a thread's values of the operand are no multiple of the atom's.
+
     Example:
         >>> mma = fx.make_tiled_mma(fx.make_mma_atom(fx.nvvm.MmaSync(fx.Float16)), fx.make_layout((2, 2, 1)))
         >>> load = fx.make_tiled_copy_A(fx.make_copy_atom(fx.nvvm.LdMatrix(4), fx.Float16), mma)
@@ -210,7 +225,7 @@ def make_tiled_copy_A(copy_atom: CopyAtom, tiled_mma: TiledMma) -> TiledCopy:
 def make_tiled_copy_B(copy_atom: CopyAtom, tiled_mma: TiledMma) -> TiledCopy:
     """The tiled copy of ``copy_atom`` that gives each thread its part of the ``(N, K)`` operand of ``tiled_mma``.
 
-    It is used as :func:`make_tiled_copy_A` is.
+    Its use and its errors are as for :func:`make_tiled_copy_A`.
     """
     _, n, k = tiled_mma.tile_size_mnk
     return make_tiled_copy(copy_atom, tiled_mma.tv_layout_B_tiled, (n, k))
@@ -219,7 +234,7 @@ def make_tiled_copy_B(copy_atom: CopyAtom, tiled_mma: TiledMma) -> TiledCopy:
 def make_tiled_copy_C(copy_atom: CopyAtom, tiled_mma: TiledMma) -> TiledCopy:
     """The tiled copy of ``copy_atom`` that gives each thread its part of the ``(M, N)`` result of ``tiled_mma``.
 
-    It is used as :func:`make_tiled_copy_A` is.
+    Its use and its errors are as for :func:`make_tiled_copy_A`.
     """
     m, n, _ = tiled_mma.tile_size_mnk
     return make_tiled_copy(copy_atom, tiled_mma.tv_layout_C_tiled, (m, n))

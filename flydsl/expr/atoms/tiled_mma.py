@@ -160,6 +160,9 @@ class TiledMma(Composite):
         Elements ``[i, j]`` with the same ``i`` lie in one row of the tile, and with the same ``j`` in one column. To
         know which, view the partition of a :func:`make_identity_tensor` in the same way.
 
+        Returns:
+            A tensor that shares the memory of ``fragment``.
+
         Raises:
             ValueError: if ``fragment`` is not shaped as this MMA's accumulators are.
         """
@@ -177,6 +180,9 @@ class TiledMma(Composite):
 
         It is a scalar or a vector, and they all get the result. The whole warp calls this, and ``op`` is as in
         :meth:`Vector.reduce`.
+
+        Returns:
+            A value of the type and the shape of ``value``.
 
         Raises:
             ValueError: if those threads are in several warps, or the atoms split K and so hold partial sums.
@@ -199,9 +205,14 @@ class TiledMma(Composite):
     def reduce_C(self, fragment: Tensor, op: ReductionOp | str, axis: int) -> Vector:
         """Reduce a tile by ``op``, along N (``axis=1``) or M (``axis=0``). Each thread has a ``fragment`` of it.
 
-        A fragment's shape is ``(V, M, N)``. The result has a lane for each of this thread's rows (or columns), in the
-        order of :meth:`view_C`. It is :meth:`Vector.reduce` within the thread and then :meth:`reduce_lanes`, and raises
-        as that does.
+        A fragment's shape is ``(V, M, N)``. This is :meth:`Vector.reduce` within the thread and then
+        :meth:`reduce_lanes`.
+
+        Returns:
+            A vector with a lane for each of this thread's rows (or columns), in the order of :meth:`view_C`.
+
+        Raises:
+            ValueError: for another ``axis``, and where :meth:`reduce_lanes` does.
         """
         return self.reduce_lanes(self.view_C(fragment).load().reduce(op, axis=_checked_axis(axis)), op, axis)
 
@@ -213,6 +224,9 @@ class TiledMma(Composite):
         Args:
             values, axis: the result of :meth:`reduce_C`, and the axis that it took.
             fragment: gives the shape.
+
+        Returns:
+            A vector of the shape of ``fragment`` and the type of ``values``.
 
         Raises:
             ValueError: if ``values`` does not have a lane for each of this thread's rows (or columns).
@@ -234,6 +248,9 @@ class TiledMma(Composite):
         Args:
             acc: a ``(V, M, N)`` fragment.
             source: the MMA that made it; by default this one.
+
+        Returns:
+            A tensor in the registers of ``acc``, and of its type.
 
         Raises:
             ValueError: if a thread would need values that another holds.
@@ -316,6 +333,9 @@ class ThrMma(TiledMma):
     def partition_C(self, c: Tensor) -> Tensor:
         """This thread's ``(V, RestM, RestN, ...)`` of the ``(M, N, ...)`` tensor ``c``.
 
+        Returns:
+            A tensor that shares the memory of ``c``, and is indexed as the accumulator is.
+
         Example:
             >>> mma = fx.make_tiled_mma(fx.make_mma_atom(fx.nvvm.MmaSync(fx.Float16)), fx.make_layout((1, 1, 1)))
             >>> mine = mma.get_slice(5).partition_C(fx.make_identity_tensor((16, 8)))
@@ -335,6 +355,9 @@ def make_tiled_mma(
         atom_layout: a static layout of how many atoms lie along ``(M, N, K)``. The atom at ``(m, n, k)`` has the
             threads ``lane + threads * atom_layout(m, n, k)``. Atoms at different K hold partial sums.
         permutation: for each of M, N and K, ``None``, a larger extent for the tile, or a layout that reorders the axis.
+
+    Returns:
+        A tiled MMA, whose :meth:`~TiledMma.get_slice` gives one thread's view of it.
 
     Raises:
         TypeError: if ``mma_atom`` is not an :class:`MmaAtom`.

@@ -23,7 +23,7 @@ class Arena:
         base_alignment: that of ``base_ptr``, in bytes.
 
     Raises:
-        ValueError: if it is not a power of two.
+        ValueError: if ``base_alignment`` is not a power of two.
     """
 
     DEFAULT_BASE_ALIGNMENT = 16
@@ -34,7 +34,11 @@ class Arena:
 
     @property
     def base_ptr(self) -> Pointer:
-        """The first byte. It must be aligned for everything that is allocated."""
+        """The first byte. It must be aligned for everything that is allocated.
+
+        Raises:
+            NotImplementedError: unless a subclass defines it.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define base_ptr")
 
     @property
@@ -48,6 +52,13 @@ class Arena:
 
         ``storable_or_nbytes`` is the type or the number. ``alignment`` can only raise the type's own. A number of bytes
         has the arena's base alignment.
+
+        Returns:
+            A :class:`Storage`, whose :meth:`~Storage.peek` gives the value or the array.
+
+        Raises:
+            TypeError: if the type has no size in memory.
+            ValueError: if the number is not static and positive, or ``alignment`` is not a power of two.
         """
         kind = storable_or_nbytes
         if isinstance(kind, int | Integer | IntTuple):
@@ -99,7 +110,11 @@ class SharedAllocator(Arena):
 
     @property
     def base_ptr(self) -> Pointer:
-        """The start of the dynamic region, with ``static=False``."""
+        """The start of the dynamic region, with ``static=False``.
+
+        Raises:
+            RuntimeError: with ``static=True``, whose allocations have no common base.
+        """
         if self._static:
             raise RuntimeError("static allocations have no common base: use fx.SharedAllocator(static=False)")
         return self._memory.dynamic(Uint8)

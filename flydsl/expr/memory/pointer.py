@@ -85,6 +85,9 @@ class PointerType:
             address_space: by default, global memory.
             alignment: in bytes; by default, the element's.
 
+        Returns:
+            A type for :func:`inttoptr` and :func:`recast_iter`.
+
         Raises:
             ValueError: if the alignment is not a power of two.
         """
@@ -195,8 +198,12 @@ class Pointer(Leaf, NotANumber):
     def aligned(self, nbytes: int) -> Pointer:
         """This pointer, with the promise that it is a multiple of ``nbytes``. The CPU back end checks each access.
 
+        Returns:
+            A pointer to the same element, through which accesses can be wider.
+
         Raises:
             ValueError: if ``nbytes`` is not a power of two.
+            TypeError: if the pointer is inside a byte.
         """
         if checked_alignment(nbytes) <= self.alignment or self._extent is not None:
             return self
@@ -209,7 +216,7 @@ class Pointer(Leaf, NotANumber):
         return dataclasses.replace(aligned, _known_alignment=self.alignment) if is_open else aligned
 
     def view(self, layout: Layout | ComposedLayout) -> Tensor:
-        """``make_view(self, layout)``."""
+        """The tensor whose element ``c`` is ``self[layout(c)]``, as from :func:`make_view`."""
         from .tensor import make_view
 
         return make_view(self, layout)
@@ -251,8 +258,12 @@ class Pointer(Leaf, NotANumber):
     def load(self, dtype: _ValueType | None = None) -> Any:
         """The bytes here as a ``dtype``: a scalar type, by default the pointer's, or a vector type.
 
+        Returns:
+            A scalar, or a :class:`Vector`.
+
         Raises:
             ValueError: if the pointer has a swizzle that keeps fewer bytes together.
+            TypeError: if a vector does not fill whole bytes.
         """
         element, lanes = value_type(dtype or self.dtype)
         if lanes is None and stored_bits(element) < 8:
@@ -269,6 +280,7 @@ class Pointer(Leaf, NotANumber):
 
         Raises:
             ValueError: if the pointer has a swizzle that keeps fewer bytes together.
+            TypeError: if ``value`` does not fill whole bytes.
         """
         if stored_bits(self.dtype) < 8 and not isinstance(value, Vector):
             return self.__setitem__(0, value)
@@ -337,8 +349,12 @@ def recast_iter(result_type: NumericMeta | PointerType, src: Pointer) -> Pointer
         result_type: the new element type. A :class:`PointerType` also promises its alignment.
         src: the pointer.
 
+    Returns:
+        A pointer whose offsets count elements of the new type.
+
     Raises:
         ValueError: if a :class:`PointerType` names another address space.
+        TypeError: if ``src`` is not a pointer. The type comes first.
 
     Example:
         >>> @flyc.kernel
@@ -361,7 +377,10 @@ def recast_iter(result_type: NumericMeta | PointerType, src: Pointer) -> Pointer
 
 
 def ptrtoint(ptr: Pointer) -> Any:
-    """The address in ``ptr``: an ``Int64`` in global memory, an ``Int32`` in shared memory.
+    """The address in ``ptr``, in bytes. :func:`inttoptr` is the reverse.
+
+    Returns:
+        An ``Int64`` for global memory, and an ``Int32`` for shared memory.
 
     Raises:
         ValueError: if the pointer is to registers.
@@ -384,6 +403,9 @@ def inttoptr(result_type: NumericMeta | PointerType, src: IntLike) -> Pointer:
         result_type: the element type, for a pointer to global memory, or a :class:`PointerType`.
         src: the address.
 
+    Returns:
+        A pointer with the type's alignment, which is taken on trust.
+
     Raises:
         ValueError: if the type is that of a pointer to registers or into a buffer.
     """
@@ -402,6 +424,9 @@ def apply_swizzle(ptr: Pointer, swizzle: Swizzle | SwizzleType) -> Pointer:
 
     A swizzle in the layout, from :func:`make_composed_layout`, counts in elements instead, and is what TMA and
     ``wgmma`` need.
+
+    Returns:
+        A new pointer with the same address and type.
 
     Raises:
         ValueError: if the pointer is to registers.

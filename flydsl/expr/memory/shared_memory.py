@@ -62,6 +62,9 @@ def get_dyn_shared(dtype: NumericMeta | None = None) -> Pointer:
 
     Args:
         dtype: the type that it points to. By default it is ``Int8``.
+
+    Returns:
+        A pointer to its first byte, past all static allocations. :func:`make_view` makes a tensor of it.
     """
     return _current().dynamic(scalar_type(dtype or Int8))
 
@@ -77,8 +80,11 @@ def make_smem_tensor(
         alignment: in bytes. The default suits any instruction: 1024 under a swizzle, else 128, or 16 if the tensor is
             smaller than that.
 
+    Returns:
+        A tensor that every thread of the block sees.
+
     Raises:
-        ValueError: if the layout is not static.
+        ValueError: if the layout is not static. For a run-time size, use :func:`get_dyn_shared`.
         CompileError: if the block would have more shared memory than the target allows.
 
     Example:

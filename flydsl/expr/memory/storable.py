@@ -61,6 +61,9 @@ def _storable(x: object) -> Any:
 def dsl_size_of(dsl_type: object) -> int:
     """The bytes that ``dsl_type`` takes in memory. A value stands for its type.
 
+    Returns:
+        A Python ``int``, which counts a struct's padding.
+
     Raises:
         TypeError: unless it is a scalar of whole bytes, or an array, a struct or a union.
     """
@@ -68,7 +71,14 @@ def dsl_size_of(dsl_type: object) -> int:
 
 
 def dsl_align_of(dsl_type: object) -> int:
-    """The alignment of ``dsl_type`` in memory, in bytes. It takes and raises what :func:`dsl_size_of` does."""
+    """The alignment of ``dsl_type`` in memory, in bytes. A value stands for its type.
+
+    Returns:
+        A Python ``int``, which is a power of two.
+
+    Raises:
+        TypeError: where :func:`dsl_size_of` does.
+    """
     return _storable(dsl_type).__dsl_align_of__()
 
 
@@ -108,6 +118,12 @@ class Array(Composite):
     """``Array[E, N]`` or ``Array[E, N, align]``: ``N`` scalars of type ``E`` in a row.
 
     Peeking one loads nothing. It gives an instance with ``.ptr``, ``a[i]``, ``a[i] = v`` and ``.view(layout)``.
+
+    Raises:
+        TypeError: if ``E`` is not a scalar type.
+        ValueError: if ``N`` is not static and positive, or ``align`` is not a power of two of at least an element's
+            size.
+        IndexError: if a static index is out of range.
     """
 
     dtype: ClassVar[NumericMeta]
@@ -170,7 +186,12 @@ class Array(Composite):
 
 
 class Align:
-    """``Align[T, A]``: the type ``T``, placed on a multiple of ``A`` bytes. Its size and its values are ``T``'s."""
+    """``Align[T, A]``: the type ``T``, placed on a multiple of ``A`` bytes. Its size and its values are ``T``'s.
+
+    Raises:
+        TypeError: unless it is given a type and a number.
+        ValueError: if ``A`` is not a power of two, or is less than the alignment of ``T``.
+    """
 
     dtype: ClassVar[Any]
     align: ClassVar[int]
@@ -205,7 +226,11 @@ def unaligned(kind: object) -> Any:
 
 
 class Storage(Composite):
-    """``Storage[T](ptr)``: the address of a ``T``. For a struct or a union, ``.field`` is the field's ``Storage``."""
+    """``Storage[T](ptr)``: the address of a ``T``. For a struct or a union, ``.field`` is the field's ``Storage``.
+
+    Raises:
+        TypeError: if ``T`` is left out, or has no size in memory.
+    """
 
     _type: ClassVar[Any]
 
@@ -217,11 +242,22 @@ class Storage(Composite):
         vars(self)["_ptr"] = _bytes_at(_parameter(type(self), "_type", "fx.Storage[type]"), ptr)
 
     def peek(self) -> Any:
-        """The value that is here now. A struct is read field by field."""
+        """The value that is here now. A struct is read field by field.
+
+        Returns:
+            A value of the storage's type. For an :class:`Array` it refers to the memory, and nothing is loaded.
+
+        Raises:
+            TypeError: for a union, of which only a field has a value.
+        """
         return peek_from_ptr(self._type, self._ptr)
 
     def poke(self, value: object) -> None:
-        """Write ``value`` here, as the storage's type."""
+        """Write ``value`` here, as the storage's type.
+
+        Raises:
+            TypeError: for a union or an array, which cannot be written whole.
+        """
         poke_into_ptr(self._type, self._ptr, value)
 
     def __getattr__(self, name: str) -> Any:

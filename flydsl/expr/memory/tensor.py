@@ -79,6 +79,11 @@ class Tensor(View, Composite, NotANumber):
     Attributes:
         layout: a :class:`Layout` or a :class:`ComposedLayout`.
 
+    Raises:
+        LayoutError: if a coordinate is not nested as the shape is.
+        IndexError: if a static index is outside a register tensor.
+        CompileError: if a jit function, and not a kernel, reads or writes an argument's elements.
+
     Example:
         >>> @flyc.kernel
         ... def diagonal_kernel(x):
@@ -114,7 +119,7 @@ class Tensor(View, Composite, NotANumber):
 
     @property
     def dtype(self) -> NumericMeta:
-        """The elements' type."""
+        """The elements' type. A coordinate tensor has none, and raises ``TypeError``."""
         return self._pointer.dtype
 
     @property
@@ -232,6 +237,9 @@ class Tensor(View, Composite, NotANumber):
         Neighbours in memory are read up to 16 bytes at a time where they are aligned. :meth:`Vector.at` takes the
         tensor's coordinates.
 
+        Returns:
+            A :class:`Vector` of the tensor's type.
+
         Raises:
             TypeError: if the shape is not static. Take a tile first.
 
@@ -272,7 +280,11 @@ class Tensor(View, Composite, NotANumber):
             self._pointer[self._offset(i)] = value[i] if run == 1 else value if run == count else value[i : i + run]
 
     def fill(self, value: ValueLike) -> None:
-        """Set every element to the scalar ``value``, converted to the element type."""
+        """Set every element to the scalar ``value``, converted to the element type.
+
+        Raises:
+            TypeError: if the shape is not static.
+        """
         self.store(self.dtype(value))
 
 
@@ -288,6 +300,9 @@ def make_view(iter: Pointer | IntTupleLike, layout: Layout | ComposedLayout) -> 
     Args:
         iter: a pointer, as from :func:`get_iter`. An integer or a tuple gives a coordinate tensor.
         layout: a plain or a composed layout, in elements.
+
+    Returns:
+        A tensor over the memory at ``iter``.
 
     Raises:
         TypeError: if ``layout`` is not a layout.
@@ -311,6 +326,12 @@ def make_view(iter: Pointer | IntTupleLike, layout: Layout | ComposedLayout) -> 
 def make_identity_tensor(shape: IntTupleLike) -> Tensor:
     """The coordinate tensor of a ``shape``: ``t[c] == c``. Tiled as the data is, it says where each element is.
 
+    Returns:
+        A tensor with no memory, whose elements are :class:`IntTuple` objects.
+
+    Raises:
+        LayoutError: if an extent is negative.
+
     Example:
         >>> where = fx.local_tile(fx.make_identity_tensor((100, 60)), (32, 32), (3, 1))
         >>> where[5, 0], fx.elem_less(where[5, 0], (100, 60))
@@ -323,6 +344,9 @@ def make_identity_tensor(shape: IntTupleLike) -> Tensor:
 @also_keyword(memref="tensor")
 def get_iter(tensor: Tensor) -> Any:
     """A tensor's :class:`Pointer`, or a coordinate tensor's origin.
+
+    Returns:
+        A :class:`Pointer`, or for a coordinate tensor an :class:`IntTuple`.
 
     Raises:
         TypeError: if ``tensor`` is not a tensor.
@@ -387,6 +411,9 @@ def make_rmem_tensor(shape_or_layout: IntTupleLike | Layout | ComposedLayout, dt
         shape_or_layout: a static shape, which is laid out column-major, or a static layout.
         dtype: the type of the elements.
 
+    Returns:
+        A tensor that only this thread sees.
+
     Raises:
         ValueError: if the layout is not static, or takes more than 512 KiB.
 
@@ -416,9 +443,13 @@ def make_fragment_like(tensor: Tensor | Layout | ComposedLayout, dtype: NumericM
         tensor: a tensor or a layout, of a static shape.
         dtype: the type of the elements. By default it is the tensor's.
 
+    Returns:
+        A tensor in the thread's own registers.
+
     Raises:
         LayoutError: if the shape is not static.
         TypeError: if there is no ``dtype``, and ``tensor`` has none.
+        ValueError: if it would take more than 512 KiB.
 
     Example:
         >>> @flyc.jit

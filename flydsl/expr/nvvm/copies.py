@@ -68,7 +68,11 @@ class CpAsync(CopyOp):
 
 
 def prefetch(pointer: Pointer) -> None:
-    """Start bringing the 128-byte line of global memory at ``pointer`` into L2. The address need not be valid."""
+    """Start bringing the 128-byte line of global memory at ``pointer`` into L2. The address need not be valid.
+
+    Raises:
+        TypeError: if the pointer is to any other memory.
+    """
     cp_async.Prefetch()(address_in(AddressSpace.Global, pointer, "prefetch"))
 
 

@@ -35,7 +35,11 @@ def named_barrier(number: int | Integer, threads: int | Integer) -> None:
 
 
 def named_barrier_arrive(number: int | Integer, threads: int | Integer) -> None:
-    """``bar.arrive``: count towards the :func:`named_barrier` of this ``number`` and ``threads``, without waiting."""
+    """``bar.arrive``: count towards the :func:`named_barrier` of this ``number`` and ``threads``, without waiting.
+
+    Raises:
+        ValueError: if a static argument is out of range.
+    """
     _named_barrier(number, threads, wait=False)
 
 
@@ -86,6 +90,10 @@ def setmaxnreg_inc(count: int) -> None:
 
     The counts of all warpgroups must add up to no more than they started with: for three, 3 * 168 = 40 + 2 * 232.
     Otherwise a GPU hangs, and the CPU back end raises ``KernelError``.
+
+    Raises:
+        ValueError: if ``count`` is not a multiple of 8 from 24 to 256.
+        CompileError: if the block's size is not static.
     """
     _setmaxnreg(True, count)
 
@@ -107,6 +115,9 @@ def cluster_load(pointer: Pointer, block: int | Integer, dtype: NumericMeta | ty
         pointer: the place, as an address in this block's own shared memory.
         block: the other block's :func:`cluster_rank`.
         dtype: a scalar or a vector type, by default the pointer's.
+
+    Returns:
+        A scalar or a vector of ``dtype``.
 
     Raises:
         TypeError: unless the type has 4, 8 or 16 bytes. The address must be aligned to that.
@@ -142,6 +153,9 @@ def widen_e4m3(values: Vector) -> Vector:
     """``values.to(Float16)`` at one instruction a pair, for a multiple of four ``Float8E4M3FN``. It needs sm_89.
 
     Unlike ``.to``, it spends nothing on giving a NaN the same bits on every target.
+
+    Returns:
+        A vector of as many ``Float16``.
 
     Raises:
         TypeError: for any other vector.

@@ -38,6 +38,9 @@ class MmaSync(MmaOp):
         a_type: ``Float16``, ``BFloat16``, ``Float32`` (read as tf32), or from sm_89 on ``Float8E4M3FN`` or
             ``Float8E5M2``.
         b_type: by default the same. Only the two fp8 types can be mixed.
+
+    Raises:
+        TypeError: for any other types.
     """
 
     threads = 32

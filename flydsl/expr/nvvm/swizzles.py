@@ -28,6 +28,9 @@ def make_swizzled_layout(shape: tuple[int, ...], dtype: NumericMeta, contiguous_
         dtype: the type of the elements.
         contiguous_mode: 1 for row-major tiles, or 0 for column-major ones.
 
+    Returns:
+        A layout for :func:`~flydsl.expr.make_smem_tensor` and :func:`make_tma_atom`, with the modes of ``shape``.
+
     Raises:
         ValueError: if the contiguous mode is no multiple of 32 bytes, or the other is no multiple of 8.
 

@@ -209,6 +209,9 @@ class TmaAtom(CopyAtom):
     def box_at(self, *origin: int | Integer) -> Tensor:
         """The box whose first element has the coordinate ``origin`` in the tensor.
 
+        Returns:
+            A coordinate tensor, which is the global operand of a copy.
+
         Raises:
             ValueError: unless there is one index for each of the tensor's modes.
         """
@@ -265,6 +268,9 @@ def make_tma_atom(
             contiguous mode must be the tensor's too, and may span several swizzled panels.
         modes: the tensor's mode for each mode of the box; by default the first ones. A box has extent 1 in the others.
             So ``(2, 3)`` gives ``(tokens, dim)`` boxes of a ``(batch, heads, tokens, dim)`` tensor.
+
+    Returns:
+        An atom that serves for both loads and stores.
 
     Raises:
         ValueError: if TMA cannot copy such a box. What depends on the tensor's address and strides is a

@@ -79,7 +79,11 @@ def index(value: int) -> Operand:
 
 @builder
 def constant_vector(element_value: int | float, vector_type: NumberType) -> Operand:
-    """A raw vector with a number in every lane, as in ``fx.constant_vector(0.0, fx.T.f32x4)``."""
+    """A raw vector with a number in every lane, as in ``fx.constant_vector(0.0, fx.T.f32x4)``.
+
+    Raises:
+        TypeError: if the type is not that of a vector.
+    """
     if value_type(vector_type)[1] is None:
         raise TypeError(f"constant_vector needs a vector type, got {vector_type}")
     return plain(element_value, vector_type)

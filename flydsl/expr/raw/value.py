@@ -159,7 +159,10 @@ def _cast_method(how: str, doc: str) -> Callable[[Operand, NumberType], Operand]
     def method(self: Operand, type: NumberType) -> Operand:
         return ArithValue(convert(how, self, type))
 
-    method.__name__, method.__doc__ = how, f"{doc} as a raw value. ``type`` is the whole type of the result."
+    method.__name__, method.__doc__ = (
+        how,
+        f"{doc} as a raw value of ``type``. It raises ``TypeError`` if that is no such type.",
+    )
     return method
 
 

@@ -155,6 +155,9 @@ def _refuse_beyond_32_bits(nbytes: Integer) -> None:
 def make_buffer_ptr(ptr: Pointer, num_records_bytes: Operand | int | None = None) -> Pointer:
     """``ptr`` with a range check: ``num_records_bytes`` from here on, by default 4 GiB. Both are uniform in a wave.
 
+    Returns:
+        A pointer of the same type, whose loads past the limit give 0 and whose stores there are dropped.
+
     Raises:
         TypeError: if the limit is not an integer.
         ValueError: if ``ptr`` is not a plain pointer to global memory, or a static limit is 4 GiB or more.
@@ -202,6 +205,9 @@ def make_buffer_tensor(tensor: Tensor, max_size: bool = True, *, num_records_byt
         max_size: whether the limit is 4 GiB, and not the end of the tensor's last element.
         num_records_bytes: the limit in bytes, in place of either.
 
+    Returns:
+        A tensor of the same layout, over a buffer pointer.
+
     Raises:
         ValueError: if the tensor spans 4 GiB or more. Where only the run shows that, the CPU back end raises
             ``KernelError``, and a GPU traps.
@@ -237,6 +243,9 @@ def create_buffer_resource(
         max_size, num_records_bytes: give the limit, as for :func:`make_buffer_tensor`.
         base_byte_offset: how many bytes into the tensor the buffer starts.
 
+    Returns:
+        A pointer for :func:`buffer_load` and :func:`buffer_store`.
+
     Raises:
         ValueError: for another stride, and where :func:`make_buffer_tensor` does.
     """
@@ -252,7 +261,10 @@ def create_buffer_resource(
 
 
 def create_buffer_resource_from_addr(addr_i64: IntLike, *, num_records_bytes: IntLike | None = None) -> Pointer:
-    """The buffer pointer to the bytes at ``addr_i64``, with ``num_records_bytes`` as for :func:`make_buffer_ptr`."""
+    """The buffer pointer to the bytes at ``addr_i64``.
+
+    ``num_records_bytes`` and the errors are as for :func:`make_buffer_ptr`.
+    """
     return make_buffer_ptr(inttoptr(Uint8, addr_i64), num_records_bytes)
 
 

@@ -166,6 +166,9 @@ def cvt_sr_f32_to_bf16(x: ValueLike, rand: ValueLike) -> Any:
 
     The high 16 of the 32 random bits in ``rand`` are added to the bits that are dropped. This is integer arithmetic on
     every target, so the same ``rand`` need not give the same result as gfx950's own instruction.
+
+    Returns:
+        A ``BFloat16``.
     """
     x, rand = as_numeric(x).to(Float32), as_numeric(rand).to(Int32)
     rounded = (reinterpret(x, Int32) + (rand >> 16 & 0xFFFF) >> 16).to(Int16)  # unlike .bitcast, it keeps the shape
@@ -176,7 +179,8 @@ def _read_preset(value_bits: int, bits: int) -> Callable[[], LDSReadTrans]:
     def preset() -> LDSReadTrans:
         return LDSReadTrans(value_bits, bits)
 
-    preset.__name__, preset.__doc__ = f"LDSReadTrans{value_bits}_{bits}b", f"``LDSReadTrans({value_bits}, {bits})``."
+    preset.__name__ = f"LDSReadTrans{value_bits}_{bits}b"
+    preset.__doc__ = f"The :class:`LDSReadTrans` in which each lane reads {bits} bits, as {value_bits}-bit values."
     return preset
 
 

@@ -41,7 +41,11 @@ def _by_words(move: Callable[..., list[Value]], *values: Any) -> Any:
 
 @also_keyword(res="res_type")
 def readfirstlane(res_type: NumberType, src: Number) -> Any:
-    """``src``, as ``res_type``, from the lowest active lane. The compiler then knows it to be uniform."""
+    """``src``, as ``res_type``, from the lowest active lane. The compiler then knows it to be uniform.
+
+    Returns:
+        A value of ``res_type``, which is the same in every lane.
+    """
     return like(_by_words(crosslane.ReadFirstLane(), as_numeric(src).to(value_type(res_type)[0])), src)
 
 
@@ -56,7 +60,11 @@ def readlane(res: NumberType, src: Number, lane: Number) -> Operand:
 
 @builder
 def ballot(res: NumericMeta, pred: Number) -> Operand:
-    """The ``i64`` whose bit ``l`` is set if lane ``l`` is active and the lowest bit of its ``pred`` is set."""
+    """The ``i64`` whose bit ``l`` is set if lane ``l`` is active and the lowest bit of its ``pred`` is set.
+
+    Raises:
+        TypeError: if ``res`` is not ``i64``.
+    """
     if res.width != 64:
         raise TypeError(f"a wave has 64 lanes, so its ballot is an i64; got {res}")
     return Int64(crosslane.ActiveBallot()(resize(plain(pred), Boolean, signed=False)._ir())[0])
@@ -81,6 +89,9 @@ def update_dpp(
         row_mask: a bit for each row.
         bank_mask: a bit for each four lanes of a row.
         bound_ctrl: whether a source that is missing or inactive gives 0, and not ``old``.
+
+    Raises:
+        ValueError: if gfx942 and gfx950 have no such ``dpp_ctrl``, or a mask is out of range.
     """
     control = immediate(dpp_ctrl, "dpp_ctrl")
     if not any(control in codes for codes in crosslane.DPP_SOURCES):
@@ -108,11 +119,14 @@ def _swap(row: int, x: Any, y: Any, src: Number | None) -> Any:
 def permlane16_swap(
     x: Number | StructType, y: Number, src: Number | None = None, fi: bool = False, bound_control: bool = False
 ) -> Any:
-    """Exchange ``x`` of lanes 16-31 and 48-63 with ``y`` of the lanes 16 below them, and return the new ``(x, y)``.
+    """Exchange ``x`` of lanes 16-31 and 48-63 with ``y`` of the lanes 16 below them.
 
     Both are scalars or vectors of whole 32-bit words. It needs gfx950, and the whole wave. As MLIR spells it, with a
     struct type first and the two values in ``y`` and ``src``, it gives an LLVM struct. ``fi`` and ``bound_control``
     concern inactive lanes, and so have no effect.
+
+    Returns:
+        The new ``(x, y)``.
 
     Raises:
         TypeError: if the two values differ in size.
@@ -123,8 +137,11 @@ def permlane16_swap(
 def permlane32_swap(
     x: Number | StructType, y: Number, src: Number | None = None, fi: bool = False, bound_control: bool = False
 ) -> Any:
-    """Exchange ``x`` of lanes 32-63 with ``y`` of lanes 0-31, and return the new ``(x, y)``.
+    """Exchange ``x`` of lanes 32-63 with ``y`` of lanes 0-31.
 
     The types, ``src``, ``fi``, ``bound_control`` and the errors are as for :func:`permlane16_swap`.
+
+    Returns:
+        The new ``(x, y)``.
     """
     return _swap(32, x, y, src)

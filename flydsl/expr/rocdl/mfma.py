@@ -70,6 +70,7 @@ class MFMA(MmaOp):
 
     Raises:
         ValueError: if there is no instruction of that shape.
+        TypeError: if no instruction takes those types, or sums them in that type.
 
     Example:
         >>> fx.make_mma_atom(MFMA(16, 16, 16, fx.Float16)).layout_C_tv

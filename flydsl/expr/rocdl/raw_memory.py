@@ -103,7 +103,11 @@ def raw_ptr_buffer_store(
 def raw_ptr_buffer_atomic_fadd(
     vdata: Number, rsrc: LLVMPointer, offset: Number, soffset: Number, aux: object = None
 ) -> Operand:
-    """Add an ``f32``, or a pair of ``f16`` or on gfx950 of ``bf16``, and return what the place held."""
+    """Add an ``f32``, or a pair of ``f16`` or on gfx950 of ``bf16``, and return what the place held.
+
+    Raises:
+        TypeError: for any other type.
+    """
     data = plain(vdata)
     if data._ir().type not in ("f32", "vector<2xf16>", "vector<2xbf16>"):
         raise TypeError(f"a buffer atomic adds an f32, or a pair of f16 or bf16; got {data!r}")
@@ -132,6 +136,9 @@ def raw_ptr_buffer_load_lds(
     """Load ``size`` bytes a lane straight into LDS, as :class:`BufferCopyLDS` does. It returns the operation.
 
     ``size`` is 1, 2 or 4, or on gfx950 12 or 16. The constant ``offset``, up to 4095, moves both sides.
+
+    Raises:
+        ValueError: for another ``size`` or ``offset``.
     """
     nbytes, moved = immediate(size, "size"), static_count(immediate(offset, "offset"), "offset", range(4096))
     if nbytes not in (1, 2, 4, 12, 16):

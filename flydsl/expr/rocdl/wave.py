@@ -137,20 +137,20 @@ def sched_group_barrier(mask: int, size: int, group_id: int) -> None:
 
 
 def sched_mfma(cnt: int) -> None:
-    """Ask for ``cnt`` MFMAs next."""
+    """Have the compiler schedule ``cnt`` MFMAs next. It is a case of :func:`sched_group_barrier`."""
     sched_group_barrier(mask_mfma, cnt, 0)
 
 
 def sched_vmem(cnt: int) -> None:
-    """Ask for ``cnt`` reads of global memory next."""
+    """Have the compiler schedule ``cnt`` reads of global memory next. It is a case of :func:`sched_group_barrier`."""
     sched_group_barrier(mask_vmem_rd, cnt, 0)
 
 
 def sched_dsrd(cnt: int) -> None:
-    """Ask for ``cnt`` reads of LDS next."""
+    """Have the compiler schedule ``cnt`` reads of LDS next. It is a case of :func:`sched_group_barrier`."""
     sched_group_barrier(mask_dsrd, cnt, 0)
 
 
 def sched_dswr(cnt: int) -> None:
-    """Ask for ``cnt`` writes to LDS next."""
+    """Have the compiler schedule ``cnt`` writes to LDS next. It is a case of :func:`sched_group_barrier`."""
     sched_group_barrier(mask_dswr, cnt, 0)

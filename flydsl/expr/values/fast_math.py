@@ -46,6 +46,7 @@ def fastmath(flags: FastMathLike) -> Iterator[None]:
 
     Raises:
         ValueError: if a name is unknown.
+        TypeError: if ``flags`` is none of those.
 
     Example:
         >>> @flyc.jit

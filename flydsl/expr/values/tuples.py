@@ -10,6 +10,9 @@ def elem_less(lhs: layout.IntTupleLike, rhs: layout.IntTupleLike) -> Boolean:
     """Whether each leaf of ``lhs`` is less than its counterpart in ``rhs``. It tests that a coordinate is inside a
     shape.
 
+    Returns:
+        A ``Boolean``, which is static if all leaves are.
+
     Raises:
         LayoutError: if the two are not nested alike.
 
@@ -22,6 +25,9 @@ def elem_less(lhs: layout.IntTupleLike, rhs: layout.IntTupleLike) -> Boolean:
 
 def equal(lhs: layout.IntTupleLike, rhs: layout.IntTupleLike) -> Boolean:
     """Whether ``lhs`` and ``rhs`` are nested alike, and equal at every leaf.
+
+    Returns:
+        A ``Boolean``, which is static if all leaves are.
 
     Example:
         >>> fx.equal((4, 8), (4, 8)), fx.equal(8, (8,))

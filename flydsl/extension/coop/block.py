@@ -126,6 +126,11 @@ class BlockReduce(_Collective):
     in which the lanes of a vector are combined too. A barrier must come before the storage is used again.
     :class:`GroupReduce` takes other sizes of block, and needs no storage of yours.
 
+    Raises:
+        TypeError: if ``dtype`` is not a scalar type, or ``algorithm`` is not one of this class's.
+        ValueError: if ``block_size`` is not a power of two up to 1024.
+        NotImplementedError: if the algorithm is not implemented.
+
     Example:
         >>> Sum = fx.coop.BlockReduce[fx.Float32, 128]
         >>> @flyc.kernel
@@ -169,6 +174,11 @@ class BlockScan(_Collective):
     ``block_size`` is a power of two. An ``algorithm`` may follow it, but only ``WARP_SCANS`` is implemented. A vector
     ``value`` holds the thread's consecutive items. ``storage`` is as for :class:`BlockReduce`. The scans start from
     ``init``, which the aggregate leaves out.
+
+    Raises:
+        TypeError: if ``dtype`` is not a scalar type, or ``algorithm`` is not one of this class's.
+        ValueError: if ``block_size`` is not a power of two up to 1024.
+        NotImplementedError: if the algorithm is not implemented.
     """
 
     _algorithms = (BlockScanAlgorithm.WARP_SCANS,)
@@ -182,6 +192,9 @@ class BlockScan(_Collective):
             storage: ``allocator.allocate(S.SharedStorage).peek()``. A barrier must come before it is used again.
             init: a value that comes before the first item.
 
+        Returns:
+            The prefixes of this thread's items, in the shape of ``value``.
+
         Raises:
             TypeError: if ``storage`` is anything else.
             ValueError: if the launch has a static block of another size.
@@ -192,20 +205,31 @@ class BlockScan(_Collective):
         """For each item, all before it combined. The first gets ``init``, or the identity of ``op``.
 
         ``value``, ``storage`` and the errors are as for :meth:`inclusive`.
+
+        Returns:
+            The prefixes of this thread's items, in the shape of ``value``.
         """
         return self.exclusive_with_aggregate(value, op, storage=storage, init=init)[0]
 
     def inclusive_with_aggregate(
         self, value: Value, op: Op, *, storage: fx.Struct, init: Numeric | float | None = None
     ) -> tuple[Any, Any]:
-        """``(inclusive(value, op, storage=storage, init=init), total)``. The block's total leaves ``init`` out."""
+        """:meth:`inclusive`, with the same ``value``, ``op``, ``storage`` and ``init``, and the block's total too.
+
+        Returns:
+            ``(prefixes, total)``. The total leaves ``init`` out.
+        """
         prefixes, aggregate = self._scan(value, op, storage, init)
         return self._shaped(prefixes[1:], value), aggregate
 
     def exclusive_with_aggregate(
         self, value: Value, op: Op, *, storage: fx.Struct, init: Numeric | float | None = None
     ) -> tuple[Any, Any]:
-        """``(exclusive(value, op, storage=storage, init=init), total)``. The block's total leaves ``init`` out."""
+        """:meth:`exclusive`, with the same ``value``, ``op``, ``storage`` and ``init``, and the block's total too.
+
+        Returns:
+            ``(prefixes, total)``. The total leaves ``init`` out.
+        """
         prefixes, aggregate = self._scan(value, op, storage, init)
         return self._shaped(prefixes[:-1], value), aggregate
 

@@ -42,7 +42,7 @@ class GroupReduce(NamedTuple):
 
     @staticmethod
     def allocate(dtype: fx.DType, threads: int, groups: int = 1, cluster: int = 1) -> GroupReduce:
-        """Take the shared memory, and return the reduction that uses it.
+        """Take the shared memory that a reduction needs.
 
         In a cluster this ends with a cluster barrier, so start loads before it.
 
@@ -51,6 +51,9 @@ class GroupReduce(NamedTuple):
             groups: in a block, which has ``threads * groups`` threads.
             cluster: the blocks of the launch's cluster. With more than one, a group is whole warps in each of them,
                 and ``dtype`` has 32 bits.
+
+        Returns:
+            The reduction, which is then called as ``reduce(value, op)``.
 
         Raises:
             ValueError: if the numbers break these rules, or the launch has another block size.
@@ -73,12 +76,15 @@ class GroupReduce(NamedTuple):
 
     @flyc.jit
     def __call__(self, value: fx.ValueLike, op: fx.ReductionOp | str, turn: fx.IntLike | None = None) -> fx.Numeric:
-        """The group's total of the scalar ``value``, with the same bits in each of its threads.
+        """Combine the scalar ``value`` over the thread's group.
 
         Args:
             op: as for :func:`warp_reduce`.
             turn: in a kernel that reduces more than once, counts the calls from 0. They alternate between two sets of
                 slots, and no warp gets two turns ahead of another, so no barrier is needed between them.
+
+        Returns:
+            The group's total, in the type given to :meth:`allocate`, with the same bits in each of its threads.
         """
         lanes, lane, repeats, turn = fx.num_warp_threads(), fx.lane_id(), turn is not None, 0 if turn is None else turn
         total = warp_reduce(self.dtype(value), op, width=min(lanes, self.threads))

@@ -75,10 +75,13 @@ def warp_reduce(value: Value, op: Op, *, width: int | None = None) -> Any:
 def warp_scan_with_aggregate(
     value: Value, op: Op, *, width: int | None = None, init: Value | None = None
 ) -> tuple[Any, Any, Any]:
-    """``(inclusive, exclusive, aggregate)``: the group's values combined up to this lane, before it, and in all.
+    """Both prefix scans and the total: the group's values combined up to this lane, before it, and in all.
 
     Both scans start from ``init``, or else from the identity of ``op``. The aggregate leaves ``init`` out. ``value``,
     ``width`` and the errors are as for :func:`warp_reduce`.
+
+    Returns:
+        ``(inclusive, exclusive, aggregate)``.
     """
     inclusive, width = _prefixes(value, op, width)
     aggregate = fx.shuffle_idx(inclusive, fx.lane_id() | width - 1, width)
@@ -86,9 +89,12 @@ def warp_scan_with_aggregate(
 
 
 def warp_scan(value: Value, op: Op, *, width: int | None = None, init: Value | None = None) -> tuple[Any, Any]:
-    """``(inclusive, exclusive)``: the group's values combined up to this lane, and before it.
+    """Both prefix scans of a warp: the group's values combined up to this lane, and before it.
 
     Both scans start from ``init``. ``value``, ``op``, ``width`` and the errors are as for :func:`warp_reduce`.
+
+    Returns:
+        ``(inclusive, exclusive)``.
     """
     inclusive, width = _prefixes(value, op, width)
     return _from(init, op, inclusive), _exclusive(inclusive, op, width, init)
@@ -98,6 +104,9 @@ def warp_inclusive_scan(value: Value, op: Op, *, width: int | None = None, init:
     """The prefix scan of a warp: ``init`` and the group's values up to this lane's, combined.
 
     ``value``, ``op``, ``width`` and the errors are as for :func:`warp_reduce`.
+
+    Returns:
+        This lane's prefix, in the type and the shape of ``value``.
 
     Example:
         >>> @flyc.kernel
@@ -117,6 +126,9 @@ def warp_exclusive_scan(value: Value, op: Op, *, width: int | None = None, init:
     """``init`` and the group's values before this lane's, combined. The first lane gets ``init``, or the identity.
 
     ``value``, ``op``, ``width`` and the errors are as for :func:`warp_reduce`.
+
+    Returns:
+        This lane's prefix, in the type and the shape of ``value``.
     """
     inclusive, width = _prefixes(value, op, width)
     return _exclusive(inclusive, op, width, init)

@@ -38,8 +38,12 @@ def randint4x(seed: _Integers, offset: _Integers, n_rounds: int = 10) -> tuple[_
             words.
         n_rounds: the rounds of Philox.
 
+    Returns:
+        A tuple of four scalars, or of four vectors if ``seed`` or ``offset`` is one.
+
     Raises:
         ValueError: if ``n_rounds`` is not a positive Python int.
+        TypeError: if ``seed`` or ``offset`` is not an integer of at most 64 bits.
 
     Example:
         >>> [hex(word) for word in fx.random.randint4x(0, 0)]
@@ -100,6 +104,9 @@ def rand(seed: _Integers, offset: _Integers, n_rounds: int = 10) -> _Traced:
     """A ``Float32`` that is uniform in [0, 1): the first value of :func:`rand4x`.
 
     ``seed``, ``offset``, ``n_rounds`` and the errors are as for :func:`randint4x`.
+
+    Returns:
+        A scalar, or a vector if ``seed`` or ``offset`` is one.
 
     Example:
         >>> @flyc.kernel

@@ -81,7 +81,7 @@ def function_of(value: Any) -> Any:
         return value.fget
     if isinstance(value, functools.partial | functools.cached_property):
         return value.func
-    return value if inspect.isclass(value) or inspect.isroutine(value) else type(value).__call__
+    return value if inspect.isclass(value) or inspect.isroutine(value) else inspect.unwrap(type(value).__call__)
 
 
 def home(module: str, name: str) -> str:

@@ -12,7 +12,7 @@ import dataclasses
 import inspect
 import sys
 import types
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_overloads
 
 from api_names import PACKAGES, Assignment, assignment, function_of, parameters, public_names, syntax
 
@@ -140,7 +140,10 @@ def _default(value: object, written: ast.expr | None) -> str:
 
 def result_type(value: Any) -> str | None:
     module, annotations, _ = _declarations(value)
-    return (node := annotations.get("return")) and _annotation(node, module)
+    node = annotations.get("return")
+    if node and ast.unparse(node) == "Any" and (overloads := get_overloads(function_of(value))):
+        return " | ".join(dict.fromkeys(_annotation(_definition(each).returns, module) for each in overloads))
+    return node and _annotation(node, module)
 
 
 def signature(value: Any) -> str:

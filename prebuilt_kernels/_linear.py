@@ -22,8 +22,8 @@ class MXLinear(MXModule):
     gpt-oss's layout: uint8 ``blocks`` of ``[N, K/32, bytes]``, uint8 ``scales`` of ``[N, K/32]``, and any ``bias``.
 
     Args:
-        in_features: K. If it is no multiple of 32, the weight is padded to one, in the state too.
-        out_features: N.
+        in_features: K, the size of an input. If it is no multiple of 32, the weight is padded to one, in the state too.
+        out_features: N, the size of an output.
         bias, device: as for ``nn.Linear``.
         weight_dtype: ``"fp4"``, ``"fp6"`` or ``"fp8"``.
         a_dtype: the format to quantise each input to, as in :func:`launch_gemm`.

@@ -230,9 +230,11 @@ def state_property(name: str, part: str) -> property:
             "load_state_dict, or give functional_call the named_buffers of another layer"
         )
 
-    index = _PARTS.index(part)
+    def get(module: MXModule) -> torch.Tensor:
+        return module._state(name)[_PARTS.index(part)]
+
     doc = f"The uint8 {part} of ``{name}`` as ``state_dict()`` has them. They are a copy, made anew at each use."
-    return property(lambda module: module._state(name)[index], refuse, doc=doc)
+    return property(get, refuse, doc=doc)
 
 
 def padded(size: int) -> int:

@@ -40,7 +40,11 @@ interceptor: ContextVar[Callable[[JitFunction, Call], None] | None] = ContextVar
 
 
 class JitFunction(Decorated):
-    """The result of :func:`jit`.
+    """The result of :func:`jit`. Calling it compiles the function if it must, and runs it.
+
+    A call raises ``TypeError`` for an argument that cannot be passed, and any error of the trace. It raises
+    :class:`~flydsl.CompileError` if the target cannot run the code, :class:`~flydsl.LaunchError` if a launch is
+    refused, and on the CPU :class:`~flydsl.KernelError` if a kernel does something undefined.
 
     Attributes:
         compile_hints: options for the compiler, such as ``{"fastmath": "contract"}``.

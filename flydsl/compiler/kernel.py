@@ -150,7 +150,7 @@ class KernelCall:
         settings["dependent"] = bool(dependent) and environment.pdl()
         host.op("fly.launch", [*(number._ir() for number in numbers), *arguments], (), settings)
 
-    def resident_blocks(self, *, block: Sizes, smem: IntLike | None = None, value_attrs: Hints | None = None) -> Any:
+    def resident_blocks(self, *, block: Sizes, smem: IntLike | None = None, value_attrs: Hints | None = None) -> Int32:
         """How many blocks of this kernel the device holds at once.
 
         ``block``, ``smem``, ``value_attrs`` and their errors are as for :meth:`launch`, which then runs the very code

@@ -52,7 +52,7 @@ class MemoryReport:
 
     @property
     def lines(self) -> list[MemoryLine]:
-        """In the order of the source."""
+        """The counts for each line that accessed memory, in the order of the source."""
         return [MemoryLine(*key, *counts) for key, counts in sorted(self._counts.items())]
 
     def __repr__(self) -> str:

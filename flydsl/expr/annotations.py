@@ -28,6 +28,9 @@ else:
     class Constexpr(Generic[_T]):
         """Marks a parameter as static: the function sees the Python value, and is compiled anew for each.
 
+        The value is a number, a string, an enum, a type, a layout or a function, or a tuple or a frozen dataclass of
+        these. The call raises ``TypeError`` for anything else.
+
         Example:
             >>> @flyc.jit
             ... def report(n, tile: fx.Constexpr[int]):
@@ -38,7 +41,7 @@ else:
 
 
 class Stream(Composite):
-    """A stream to launch on.
+    """A stream to launch on. Annotate a jit function's parameter with it, and pass that to ``launch(stream=...)``.
 
     Args:
         value: a raw handle, or an object with ``.cuda_stream``. ``None`` is the current stream.

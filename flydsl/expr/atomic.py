@@ -161,6 +161,17 @@ def atomic_rmw(
     Raises:
         TypeError: if ``op`` does not take the pointer's type.
         ValueError: if the pointer is to registers, or ``ordering`` or ``syncscope`` is unknown.
+
+    Example:
+        >>> @flyc.kernel
+        ... def largest_kernel(x, out):
+        ...     fx.atomic_rmw(fx.AtomicOp.Max, fx.get_iter(out), x[fx.thread_idx.x])
+        >>> @flyc.jit
+        ... def largest(x, out):
+        ...     largest_kernel(x, out).launch(block=fx.size(x))
+        >>> largest(torch.tensor([3, 9, 4]), out := torch.tensor([0]))
+        >>> out
+        tensor([9])
     """
     return modify(op, pointer, value, ordering, syncscope, returns=True)
 

@@ -13,7 +13,7 @@ from ..isa.warp import Ballot, Shuffle, WarpSync
 from .enum import AddressSpace
 from .memory.arena import SharedAllocator
 from .memory.shared_memory import get_dyn_shared
-from .numeric import Boolean, Index, Int32, Int64, Operand, OperandLike, Uint32, Uint64, as_numeric
+from .numeric import Boolean, Index, Int32, Int64, Integer, Operand, OperandLike, Uint32, Uint64, as_numeric
 from .raw.value import ArithValue
 from .values.structure import NotANumber
 from .vector import Vector
@@ -232,7 +232,7 @@ def global_timer() -> Int64:
     return Int64(*Clock(cycles=False)())
 
 
-def ballot(predicate: OperandLike) -> Any:
+def ballot(predicate: OperandLike) -> Integer:
     """Gather a condition from each lane. The whole warp must call it.
 
     Returns:

@@ -158,7 +158,7 @@ def describe_array(array: Array) -> tuple[TensorSpec, tuple[int, ...], int | Non
 
 
 class TensorArgument:
-    """A tensor whose extents and strides are static until marked otherwise. The ``mark_`` methods return ``self``."""
+    """What :func:`from_dlpack` returns: a tensor whose extents and strides are static until marked otherwise."""
 
     def __init__(self, tensor: Producer, assumed_align: int | None = None, use_32bit_stride: bool = False) -> None:
         array = read_array(tensor)
@@ -294,7 +294,7 @@ def from_dlpack(
 
     Raises:
         TypeError: if ``tensor`` is none of those.
-        ValueError: if its address is not aligned so.
+        ValueError: if its address is no multiple of ``assumed_align``.
 
     Example:
         >>> @flyc.jit
@@ -350,6 +350,18 @@ def from_c_void_p(
     Raises:
         TypeError: if ``pointer`` is not an address.
         ValueError: if the address space is not global memory.
+
+    Example:
+        >>> @flyc.kernel
+        ... def set_kernel(pointer):
+        ...     pointer[1] = 7
+        >>> @flyc.jit
+        ... def set_second(pointer):
+        ...     set_kernel(pointer).launch()
+        >>> x = torch.zeros(2)
+        >>> set_second(flyc.from_c_void_p(fx.Float32, x.data_ptr()))
+        >>> x
+        tensor([0., 7.])
     """
     address = pointer.value if isinstance(pointer, ctypes.c_void_p) else pointer
     if address is not None and (type(address) is not int or not 0 <= address < 2**64):

@@ -38,7 +38,7 @@ def freeze(module: str) -> None:
         module: the name of a module or package. It holds for what is traced from now on.
 
     Raises:
-        ValueError: no module of that name has been imported.
+        ValueError: if no module of that name has been imported.
 
     Example:
         ``flyc.freeze(__name__)``, in a package's ``__init__.py``.

@@ -376,7 +376,7 @@ def recast_iter(result_type: NumericMeta | PointerType, src: Pointer) -> Pointer
     return dataclasses.replace(src, dtype=result_type.element_type).aligned(result_type.alignment)
 
 
-def ptrtoint(ptr: Pointer) -> Any:
+def ptrtoint(ptr: Pointer) -> Integer:
     """The address in ``ptr``, in bytes. :func:`inttoptr` is the reverse.
 
     Returns:

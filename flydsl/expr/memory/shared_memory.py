@@ -65,6 +65,21 @@ def get_dyn_shared(dtype: NumericMeta | None = None) -> Pointer:
 
     Returns:
         A pointer to its first byte, past all static allocations. :func:`make_view` makes a tensor of it.
+
+    Example:
+        >>> @flyc.kernel
+        ... def reverse_kernel(x):
+        ...     n, i = fx.size(x), fx.thread_idx.x
+        ...     staged = fx.make_view(fx.get_dyn_shared(x.dtype), fx.make_layout(n))
+        ...     staged[i] = x[i]
+        ...     fx.barrier()
+        ...     x[i] = staged[n - 1 - i]
+        >>> @flyc.jit
+        ... def reverse(x):
+        ...     reverse_kernel(x).launch(block=fx.size(x), smem=4 * fx.size(x))
+        >>> reverse(x := torch.arange(3.0))
+        >>> x
+        tensor([2., 1., 0.])
     """
     return _current().dynamic(scalar_type(dtype or Int8))
 

@@ -59,7 +59,7 @@ class _Qualifier(ast.NodeTransformer):
 
     def _named(self, module: str, name: str) -> ast.AST:
         value = getattr(sys.modules[module], name)
-        if path := public_path(name, value):
+        if path := public_path("DType" if name == "NumericMeta" else name, value):  # the second is the low-level name
             return ast.Name(f"~{path}")
         if found := assignment(module, name):
             if found.docstring and not name.startswith("_"):
@@ -158,7 +158,8 @@ def signature(value: Any) -> str:
             parts[-1] += f": {_annotation(node, module)}"
         if each.default is not each.empty:
             parts[-1] += f" = {_default(each.default, defaults.get(each.name))}"
-    if inspect.isclass(function_of(value)):
-        return f"({', '.join(parts)})" if parts or not inspect.isclass(value) else ""
-    result = result_type(value)
+    if inspect.isclass(value):
+        return f"({', '.join(parts)})" if parts else ""
+    made = function_of(value)  # by a preset, if it is a class
+    result = f"~{public_path(made.__name__, made)}" if inspect.isclass(made) else result_type(value)
     return f"({', '.join(parts)})" + (f" -> {result}" if result else "")

@@ -218,7 +218,7 @@ def clock() -> Int64:
     It waits for nothing that is in flight, and arithmetic may move across it::
 
         start = fx.clock()
-        ring.wait(state)
+        pipeline.wait(state)
         waited += fx.clock() - start
     """
     return Int64(*Clock(cycles=True)())

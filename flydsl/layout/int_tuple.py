@@ -160,12 +160,28 @@ def make_shape(*shape: IntTupleLike) -> IntTuple:
 
 
 def make_stride(*stride: IntTupleLike) -> IntTuple:
-    """The tuple of the strides in ``stride``. A sole :class:`IntTuple` is returned as it is."""
+    """The tuple of the strides in ``stride``. A sole :class:`IntTuple` is returned as it is.
+
+    Returns:
+        An :class:`IntTuple`, for :func:`make_layout`.
+
+    Example:
+        >>> fx.make_layout(fx.make_shape(4, 8), fx.make_stride(8, 1))
+        Layout<(4,8):(8,1)>
+    """
     return _tuple_of(stride)
 
 
 def make_coord(*coord: IntTupleLike) -> IntTuple:
-    """The tuple of the indices in ``coord``. A sole :class:`IntTuple` is returned as it is."""
+    """The tuple of the indices in ``coord``. A sole :class:`IntTuple` is returned as it is.
+
+    Returns:
+        An :class:`IntTuple`, with which to index or slice a layout or a tensor.
+
+    Example:
+        >>> fx.make_layout((4, 8), (8, 1))(fx.make_coord(2, 3))
+        IntTuple<19>
+    """
     return _tuple_of(coord)
 
 

@@ -27,12 +27,12 @@ def recast_layout(layout: Recast, old_type_bits: Bits, new_type_bits: Bits) -> R
         old_type_bits, new_type_bits: numbers of bits, or scalar types.
 
     Returns:
-        The same kind of object as it is given.
+        The same kind of object as ``layout``.
 
     Raises:
         LayoutError: if an offset or a run-time stride is not a whole number of the new elements, or a swizzle would
             move parts of one.
-        TypeError: if that is neither a layout nor a :class:`Swizzle`.
+        TypeError: if ``layout`` is neither a layout nor a :class:`Swizzle`.
 
     Example:
         >>> fx.recast_layout(fx.make_layout((4, 8), (8, 1)), fx.Float16, fx.Float32)

@@ -136,20 +136,21 @@ class UniversalAtomic(CopyOp):
         modify(self.atomic_op, target, value, "relaxed", self.syncscope, returns=False)
 
 
-def _preset(cls: Callable[Concatenate[_First, _P], _Op], first: _First, name: str, text: str) -> Callable[_P, _Op]:
+def _preset(cls: Callable[Concatenate[_First, _P], _Op], first: _First, name: str) -> Callable[_P, _Op]:
     preset = functools.partial(cls, first)
-    preset.__dict__.update(__name__=name, __doc__=f":class:`{cls.__name__}` with ``{text}`` as its first argument.")
+    what = f"does ``AtomicOp.{first.name}``" if isinstance(first, AtomicOp) else f"moves {first} bits for each thread"
+    preset.__dict__.update(__name__=name, __doc__=f"Make the :class:`{cls.__name__}` instruction that {what}.")
     return preset
 
 
 UniversalCopy8b, UniversalCopy16b, UniversalCopy32b, UniversalCopy64b, UniversalCopy128b = (
-    _preset(UniversalCopy, bits, f"UniversalCopy{bits}b", str(bits)) for bits in (8, 16, 32, 64, 128)
+    _preset(UniversalCopy, bits, f"UniversalCopy{bits}b") for bits in (8, 16, 32, 64, 128)
 )
 (
     UniversalAtomicAdd, UniversalAtomicMax, UniversalAtomicMin, UniversalAtomicAnd, UniversalAtomicOr,
     UniversalAtomicInc, UniversalAtomicDec,
 ) = (
-    _preset(UniversalAtomic, op, f"UniversalAtomic{op.name}", f"AtomicOp.{op.name}") for op in list(AtomicOp)[:7]
+    _preset(UniversalAtomic, op, f"UniversalAtomic{op.name}") for op in list(AtomicOp)[:7]
 )  # fmt: skip
 
 

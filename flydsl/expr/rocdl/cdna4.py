@@ -188,8 +188,8 @@ MFMAScale = MFMA_Scale
 LDSReadTrans4_64b, LDSReadTrans8_64b, LDSReadTrans16_64b = (_read_preset(bits, 64) for bits in (4, 8, 16))
 LDSReadTrans6_96b = _read_preset(6, 96)
 BufferLoadAsyncLDS32b, BufferLoadAsyncLDS96b, BufferLoadAsyncLDS128b = (
-    _preset(BufferLoadAsyncLDS, bits, f"BufferLoadAsyncLDS{bits}b", str(bits)) for bits in (32, 96, 128)
+    _preset(BufferLoadAsyncLDS, bits, f"BufferLoadAsyncLDS{bits}b") for bits in (32, 96, 128)
 )
 GlobalLoadAsyncLDS32b, GlobalLoadAsyncLDS96b, GlobalLoadAsyncLDS128b = (
-    _preset(GlobalLoadAsyncLDS, bits, f"GlobalLoadAsyncLDS{bits}b", str(bits)) for bits in (32, 96, 128)
+    _preset(GlobalLoadAsyncLDS, bits, f"GlobalLoadAsyncLDS{bits}b") for bits in (32, 96, 128)
 )

@@ -104,6 +104,9 @@ class BufferAtomic(CopyOp):
     """``dst = atomic_op(dst, src)`` on one ``val_type`` of a buffer tensor, unless it is past the limit.
 
     It is relaxed, and atomic within the device. The state ``soffset`` is as in :class:`BufferCopy`.
+
+    Raises:
+        ValueError: if ``atomic_op`` is not an :class:`~flydsl.expr.AtomicOp`.
     """
 
     fields, _count = ("soffset",), 1
@@ -149,11 +152,11 @@ class BufferAtomicPkAdd(BufferAtomic):
 
 CopyOpCDNA3BufferCopyType = _descriptor("CopyOpCDNA3BufferCopyType", BufferCopy, BufferCopy)
 BufferAtomicAdd, BufferAtomicMax, BufferAtomicMin = (
-    _preset(BufferAtomic, op, f"BufferAtomic{op.name}", f"AtomicOp.{op.name}") for op in list(AtomicOp)[:3]
+    _preset(BufferAtomic, op, f"BufferAtomic{op.name}") for op in list(AtomicOp)[:3]
 )
 BufferCopy8b, BufferCopy16b, BufferCopy32b, BufferCopy64b, BufferCopy128b = (
-    _preset(BufferCopy, bits, f"BufferCopy{bits}b", str(bits)) for bits in (8, 16, 32, 64, 128)
+    _preset(BufferCopy, bits, f"BufferCopy{bits}b") for bits in (8, 16, 32, 64, 128)
 )
 BufferCopyLDS32b, BufferCopyLDS64b, BufferCopyLDS128b = (
-    _preset(BufferCopyLDS, bits, f"BufferCopyLDS{bits}b", str(bits)) for bits in (32, 64, 128)
+    _preset(BufferCopyLDS, bits, f"BufferCopyLDS{bits}b") for bits in (32, 64, 128)
 )

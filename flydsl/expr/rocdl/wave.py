@@ -137,20 +137,22 @@ def sched_group_barrier(mask: int, size: int, group_id: int) -> None:
 
 
 def sched_mfma(cnt: int) -> None:
-    """Have the compiler schedule ``cnt`` MFMAs next. It is a case of :func:`sched_group_barrier`."""
+    """Have the compiler schedule ``cnt`` MFMAs next. The errors are as for :func:`sched_group_barrier`."""
     sched_group_barrier(mask_mfma, cnt, 0)
 
 
 def sched_vmem(cnt: int) -> None:
-    """Have the compiler schedule ``cnt`` reads of global memory next. It is a case of :func:`sched_group_barrier`."""
+    """Have the compiler schedule ``cnt`` reads of global memory next. The errors are as for
+    :func:`sched_group_barrier`.
+    """
     sched_group_barrier(mask_vmem_rd, cnt, 0)
 
 
 def sched_dsrd(cnt: int) -> None:
-    """Have the compiler schedule ``cnt`` reads of LDS next. It is a case of :func:`sched_group_barrier`."""
+    """Have the compiler schedule ``cnt`` reads of LDS next. The errors are as for :func:`sched_group_barrier`."""
     sched_group_barrier(mask_dsrd, cnt, 0)
 
 
 def sched_dswr(cnt: int) -> None:
-    """Have the compiler schedule ``cnt`` writes to LDS next. It is a case of :func:`sched_group_barrier`."""
+    """Have the compiler schedule ``cnt`` writes to LDS next. The errors are as for :func:`sched_group_barrier`."""
     sched_group_barrier(mask_dswr, cnt, 0)

@@ -10,7 +10,7 @@ import flydsl.compiler as flyc
 from flydsl.autotune import GraphTimer
 from flydsl.ir.target import gpu_target
 from flydsl.runtime.device import DeviceProperties
-from prebuilt_kernels import GemmConfig, MXTensor, autotuning, explain_gemm, launch_gemm, preshuffle
+from prebuilt_kernels import GemmConfig, MXTensor, autotuning, explain_gemm, grouped_gemm, launch_gemm, preshuffle
 from prebuilt_kernels.gemm import _sm120
 from prebuilt_kernels.gemm._task import GemmTask
 from prebuilt_kernels.tuning import _choice
@@ -55,6 +55,19 @@ def test_a_nan_stays_in_its_row_and_extreme_scales_cancel(sm120):
     out, expected = launch_gemm(a, b, out_dtype=torch.float32, config=SM120), exactly(a) @ exactly(b).T
     torch.testing.assert_close(out, expected.float(), equal_nan=True, rtol=1e-5, atol=1e-4)
     assert out.isnan().sum() == 8
+
+
+@pytest.mark.parametrize(("a", "b"), [("fp8", "fp4"), ("fp4", "fp8")])
+def test_there_are_no_bank_conflicts_and_no_wasted_sectors(a, b, monkeypatch):
+    """Each operand is read once by ldmatrix, and once a few codes at a time. The shuffle of A's scales is left out."""
+    monkeypatch.setenv("ARCH", "sm_120a")
+    x, w = operands(32, 64, 256, a, b, device="cpu")
+    w, config = preshuffle(w), GemmConfig(kernel="sm120", block_m=32, block_n=64)
+    with flyc.memory_report() as report:
+        check(x, w, out_dtype=torch.bfloat16, pad=16, config=config)
+    lines = [line for line in report.lines if "_gfx950" not in line.filename]
+    assert len({(line.space, line.access) for line in lines}) == 4
+    assert all(line.transactions == line.ideal for line in lines), report
 
 
 def test_what_it_cannot_multiply_takes_the_16_bit_kernel(monkeypatch):
@@ -108,10 +121,20 @@ def test_a_search_takes_it_only_if_its_sums_are_exact_enough(monkeypatch, tmp_pa
 
 @pytest.mark.parametrize("a", ["fp4", "fp8"])
 def test_the_largest_tile_does_not_spill(a, ptxas):
+    """In a grouped product, which takes the most registers."""
     config = _sm120.choose_config(GemmTask(1, 8192, 8192, 8192, a, "fp4"), RTX_5090, SM120)
     assert (config.block_m, config.block_n, config.k_splits) == (128, 256, 1)
     with flyc.compile_only("sm_120a"):
-        x, w = operands(8, 8, 64, a, device="cpu")
-        *_, info = flyc.kernel_info(launch_gemm, x, preshuffle(w), config=config)
-    assert info.name == "sm120_kernel" and info.blocks_per_sm and not info.local_bytes and not info.warnings
+        x, w, offsets = grouped_operands([8], 8, 64, a)
+        infos = flyc.kernel_info(grouped_gemm, x, preshuffle(w), offsets, activation=GPT_OSS, config=config)
+    (info,) = (info for info in infos if info.name == "mma_kernel")
+    assert info.blocks_per_sm and not info.local_bytes and not info.warnings
     assert ("kind::mxf4." if a == "fp4" else "kind::mxf8f6f4.") in info.assembly
+
+
+@pytest.mark.parametrize(("stages", "has_pdl"), [(2, False), (6, True)])
+def test_pdl_is_only_for_tiles_of_which_an_sm_holds_one(stages, has_pdl, ptxas):
+    config = GemmConfig(kernel="sm120", block_m=32, block_n=128, stages=stages)
+    with flyc.compile_only("sm_120a"):
+        *_, info = flyc.kernel_info(launch_gemm, *operands(8, 8, 64, device="cpu"), config=config)
+    assert (info.blocks_per_sm == 1) == ("griddepcontrol" in info.assembly) == has_pdl

@@ -74,7 +74,7 @@ class TileCopy:
                 fx.recast_iter(fx.Int32, target).store(self._staged[None, i].load())
 
 
-def swizzled_address(tensor: fx.Tensor, coord: tuple[int, ...]) -> fx.Pointer:
+def swizzled_address(tensor: fx.Tensor, coord: int | tuple[int, ...]) -> fx.Pointer:
     """Of an element of a swizzled tensor. Whole periods of the swizzle stay outside it, and cost no register."""
     layout, swizzle = tensor.layout, tensor.layout.inner
     periods, rest = divmod(int(layout.outer(coord)), period := 1 << swizzle.mask + swizzle.base + swizzle.shift)

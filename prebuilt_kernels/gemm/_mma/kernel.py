@@ -1,4 +1,4 @@
-"""The kernel: warps decode their own weights in registers, and multiply them by activations that the block shares.
+"""The kernel: each warp reads its own weights, and multiplies them by activations that the block shares.
 
 It computes the transposed product, ``B @ A.T``, so a tile may have as few as 8 tokens, or 16 on AMD. A block takes one
 tile, or under split-K a part of its K. Its warps may divide each stage's K again.
@@ -14,19 +14,21 @@ from ..._pdl import has_pdl, wait_for_inputs
 from .._groups import RowTile
 from .._result import Result
 from .epilogue import store_tile
-from .mainloop import Mainloop
+from .mainloop import Mainloop, Multiplier
+from .multiplier import Bf16Multiplier
 from .operands import Operand, StagedOperand
 from .tiling import LONG_K, Formats, Tiling
 
 
 def launch_mma(
-    tiling: Tiling, a: Operand, terms: int, b: Operand, k: fx.IntLike, result: Result, stream: fx.Stream | None = None
-) -> None:
-    """``a`` has ``terms`` times the result's batch."""
+    tiling: Tiling, a: Operand, terms: int, b: Operand, k: fx.IntLike, result: Result, stream: fx.Stream | None = None,
+    multiplier: type[Multiplier] = Bf16Multiplier,
+) -> None:  # fmt: skip
+    """``a`` has ``terms`` times the result's batch. With a table, its scales have a matrix for each tile."""
     scheduler = result.scheduler(tiling.m, tiling.n)
     # Under PDL, blocks crowd onto the first SMs to have room, and leave the others idle. That can double the time.
     pdl = has_pdl() and tiling.blocks_in_shared_memory(Formats(a.form, b.form, terms), flyc.get_backend().target) == 1
-    mma_kernel(tiling, scheduler, a, terms, b, fx.Int32(k), result, pdl).launch(
+    mma_kernel(tiling, scheduler, a, terms, b, fx.Int32(k), result, pdl, multiplier).launch(
         grid=(scheduler.tiles, result.splits), block=tiling.warps * fx.num_warp_threads(), dependent=pdl, stream=stream
     )
 
@@ -34,7 +36,7 @@ def launch_mma(
 @flyc.kernel
 def mma_kernel(
     tiling: Tiling, scheduler: PersistentScheduler, a: Operand, terms: int, b: Operand, k: fx.Int32, result: Result,
-    pdl: bool,
+    pdl: bool, kind: type[Multiplier],
 ) -> None:  # fmt: skip
     if result.table is not None:
         if pdl:
@@ -49,9 +51,10 @@ def mma_kernel(
     formats = Formats(a.form, b.form, terms)
     shared = fx.get_iter(fx.make_smem_tensor(tiling.shared_bytes(formats), fx.Uint8, alignment=1024))
     a_bytes, sA = tiling.operand_bytes(tiling.m, a.form), []
+    scale_matrix = None if result.table is None else tile_m  # a group may start within 32 rows of shuffled scales
     for term in fx.range_constexpr(terms):
         tokens = rows._replace(matrix=term * scheduler.batch + batch)
-        sA.append(StagedOperand(tiling, a, tokens, k, tiling.m, 1, shared + term * a_bytes))
+        sA.append(StagedOperand(tiling, a, tokens, k, tiling.m, 1, shared + term * a_bytes, scale_matrix))
     weights = RowTile(column, fx.Int32(result.n), rows.matrix)
     sB = StagedOperand(tiling, b, weights, k, tiling.n, tiling.warps_n, shared + terms * a_bytes)
     if result.table is None and pdl:  # the first weights come to L2 while the kernel before is ending
@@ -60,8 +63,9 @@ def mma_kernel(
                 copy.prefetch(tile)
         wait_for_inputs()
 
-    mainloop = Mainloop(tiling, sA, sB, tiling.stage_bytes(formats))
-    acc = mainloop.mma.make_fragment_C((tiling.warp_n, tiling.m))
+    multiplier = kind(tiling, sA, sB)
+    mainloop = Mainloop(tiling, [sB, *sA], tiling.stage_bytes(formats), multiplier)
+    acc = multiplier.mma.make_fragment_C((tiling.warp_n, tiling.m))
     acc.fill(0)
     if tiling.promotes:
         partial, interval = fx.make_fragment_like(acc), LONG_K * tiling.warps_k // tiling.k
@@ -71,4 +75,4 @@ def mma_kernel(
             acc.store(acc.load() + partial.load())
     else:
         mainloop.run(acc, first, end)
-    store_tile(tiling, mainloop.mma, acc, shared, result, batch, rows, column)
+    store_tile(tiling, multiplier.mma, acc, shared, result, batch, rows, column)

@@ -1,7 +1,7 @@
-"""How an operand reaches the registers: its tiles are copied to shared memory as they are, and read a block at a time.
+"""An operand in shared memory: its tiles are copied to the stages as they are stored, and read a block at a time.
 
-The four lanes that share a row of an MMA's operand each take one MX block of a *step* of 128 values. That permutes K,
-but alike in A and in B. A lane's values then lie together, under one scale, and every access moves 16 bytes.
+The four lanes that share a row of a 16-bit MMA's operand each take one MX block of a *step* of 128 values. That
+permutes K, but alike in A and in B. A lane's values then lie together, under one scale, and an access moves 16 bytes.
 """
 
 from __future__ import annotations
@@ -42,35 +42,40 @@ class Operand(NamedTuple):
 class StagedOperand:
     """The stages of ``rows`` of an operand, up to ``k``. The first is at ``shared``, and the others at offsets from it.
 
-    A stage has room for ``height`` rows, which ``warps`` divide among them.
+    A stage has room for ``height`` rows, which ``warps`` divide among them. In it :attr:`data` is (row, byte), and
+    :attr:`scales` is (row, block). If ``rows`` have a matrix of scales to themselves, ``scale_matrix`` is its number.
     """
 
     def __init__(
-        self, tiling: Tiling, operand: Operand, rows: RowTile, k: fx.Int32, height: int, warps: int, shared: fx.Pointer
-    ) -> None:
-        self._tiling, self._form, threads = tiling, operand.form, tiling.warps * fx.num_warp_threads()
+        self, tiling: Tiling, operand: Operand, rows: RowTile, k: fx.Int32, height: int, warps: int, shared: fx.Pointer,
+        scale_matrix: fx.Int32 | None = None,
+    ) -> None:  # fmt: skip
+        self._tiling, self.form, threads = tiling, operand.form, tiling.warps * fx.num_warp_threads()
         step, steps, count = row_bytes(operand.form, STEP_K), tiling.k // STEP_K, rows.end - rows.first
         gData = _from_row(operand.data[rows.matrix, None, None], rows.first)
-        sData = shared.view((_plain_stage if gData.shape[0].is_leaf else _shuffled_stage)(height, step, steps))
-        self.copies = [TileCopy(gData, (count, row_bytes(operand.form, k)), sData, threads, VECTOR_BYTES)]
-        self._tCsData = self._partition(sData, warps)
+        self.data = shared.view((_plain_stage if gData.shape[0].is_leaf else _shuffled_stage)(height, step, steps))
+        self.copies = [TileCopy(gData, (count, row_bytes(operand.form, k)), self.data, threads, VECTOR_BYTES)]
+        self._tCsData = self._partition(self.data, warps)
         if operand.scales is None:
             return
 
         groups, size = height // SCALE_ROWS, scale_bytes(tiling.k)
         plain = (shared + height * step * steps).view(fx.make_layout((1, groups, size), (0, size, 1)))
-        sScales, by_block = (
+        sScales, self.scales = (
             fx.get_iter(plain).view(fx.make_composed_layout(fx.Swizzle(1, 5, 2), view[0, None, None].layout))
             for view in (plain, scale_view(plain))
         )
-        gScales = _from_row(operand.scales[rows.matrix, None, None], rows.first // SCALE_ROWS)
+        if scale_matrix is None:
+            gScales = _from_row(operand.scales[rows.matrix, None, None], rows.first // SCALE_ROWS)
+        else:
+            gScales = operand.scales[scale_matrix, None, None]
         limit = fx.ceildiv(count, SCALE_ROWS), scale_bytes(k)
         self.copies.append(TileCopy(gScales, limit, sScales, threads, operand.scale_alignment))
-        self._tCsScales = self._partition(by_block, warps, block_bytes=1)
+        self._tCsScales = self._partition(self.scales, warps, block_bytes=1)
 
     def _partition(self, stage: fx.Tensor, warps: int, block_bytes: int | None = None) -> fx.Tensor:
         """This lane's (byte of a block, row, step)."""
-        tiling, block_bytes = self._tiling, block_bytes or row_bytes(self._form, BLOCK)
+        tiling, block_bytes = self._tiling, block_bytes or row_bytes(self.form, BLOCK)
         warp_n, warp_k = tiling.warp_coord()
         part = int(fx.size(stage.shape[0])) // warps, block_bytes * _LANES_K * tiling.steps
         order = (0, 1) if flyc.get_backend().target.is_amd else (1, 0)
@@ -84,6 +89,10 @@ class StagedOperand:
         scales = k_tile >> 1 if self._tiling.k == STEP_K else k_tile
         return list(zip(self.copies, (k_tile, scales), strict=False))
 
+    def scales_offset(self, stage: fx.IntLike, k_tile: fx.IntLike) -> fx.IntLike:
+        """From :attr:`scales` to those of a tile, which may be the second of two that share them."""
+        return stage + 2 * (k_tile & 1) if self._tiling.k == STEP_K else stage
+
     def blocks(self, stage: fx.IntLike, k_tile: fx.IntLike, step: int) -> list[Block]:
         """This lane's block of each of its rows."""
 
@@ -92,19 +101,19 @@ class StagedOperand:
             return pointer.aligned(VECTOR_BYTES).load(fx.Int32x4).bitcast(dtype)
 
         def block(row: int) -> Block:
-            if self._form is None:
+            if self.form is None:
                 return functools.partial(chunk, row, dtype=fx.BFloat16)
-            words = [word for i in range(self._form.block_bytes // VECTOR_BYTES) for word in chunk(row, i)]
-            offset = stage + 2 * (k_tile & 1) if self._tiling.k == STEP_K else stage
+            words = [word for i in range(self.form.block_bytes // VECTOR_BYTES) for word in chunk(row, i)]
+            offset = self.scales_offset(stage, k_tile)
             scale = (swizzled_address(self._tCsScales, (0, row, step)) + offset).load()
-            return decoder(fx.Vector.from_elements(words), scale, self._form)
+            return decoder(fx.Vector.from_elements(words), scale, self.form)
 
         return [block(row) for row in range(int(fx.size(self._tCsData.shape[1])))]
 
 
 # A stage is (row, byte), of rows that are `steps` times `step` bytes long. A line of global memory stays together in
 # it, and is swizzled within itself, so that lanes that are served together fall on different banks. On NVIDIA those
-# read a chunk of each block of two rows, and on AMD the same chunk of 8 or 16 rows.
+# read a chunk of each block of two rows. With ldmatrix, and on AMD, they read the same chunk of 8 or 16 rows.
 
 
 def _plain_stage(rows: int, step: int, steps: int) -> fx.ComposedLayout:

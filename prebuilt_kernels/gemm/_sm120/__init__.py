@@ -1,6 +1,7 @@
 """The GEMM for sm_120 and sm_121, whose block-scaled ``mma.sync`` multiplies the MX formats as they are.
 
-It has never run on hardware, so it is no default: a config names it, or a search has checked it on the card.
+It is the kernel of ``_mma`` with another multiplier. It has never run on hardware, so it is no default: a config
+names it, or a search has checked it on the card.
 """
 
 from .._gfx950 import prepare

@@ -17,11 +17,12 @@ from .._activation import Activation
 from .._config import GemmConfig
 from .._gfx950.layout import codes_and_scales, launch_scale_shuffle, scales_shape
 from .._groups import traced
+from .._mma import Operand, launch_mma
 from .._mma.heuristic import tiling_of
 from .._mma.tiling import Tiling
 from .._operands import Part, Plain, in_batches
 from .._result import Result, empty_partials
-from .kernel import Encoded, launch_sm120
+from .multiplier import ScaledMultiplier
 
 
 def explain(part: Part, config: GemmConfig, is_given: bool) -> tuple[int, list[str]]:
@@ -49,9 +50,9 @@ def _launch(
     """Codes are read where they are. Plain scales are shuffled first, since their rows need not be aligned."""
     tiling, a_format, b_format, activation = static
     forms, result = (FORMATS[a_format], FORMATS[b_format]), Result(out, bias, activation, traced(table))
-    b = Encoded(*codes_and_scales(b_data, b_scales, b_shuffled), forms[1])
+    b = Operand(*codes_and_scales(b_data, b_scales, b_shuffled), forms[1])
     launch_scale_shuffle(in_batches(scales, result.batch), a_shuffled, result.table)
-    a, k = Encoded(in_batches(data, result.batch), a_shuffled, forms[0]), BLOCK * scales.shape[1].unpack()
+    a, k = Operand(in_batches(data, result.batch), a_shuffled, forms[0]), BLOCK * scales.shape[1].unpack()
     first = tiling if partials is None else tiling._replace(wide_stores=True)
-    launch_sm120(first, a, b, k, result.split(partials))
+    launch_mma(first, a, 1, b, k, result.split(partials), multiplier=ScaledMultiplier)
     result.launch_reduce(partials, tiling.wide_stores)

@@ -58,15 +58,17 @@ Family = dict[str, Callable[[Maker], Case]]
 
 
 def _quantize(dtype: str, make: Maker) -> Case:
-    x = make.normal(*make.sizes((4096, 4096), (36, 96)))
+    """The reference is slow, so the rows repeat, after a prime number of them."""
+    rows, columns, period = make.sizes((4096, 4096, 127), (36, 96, 13))
+    distinct, index = make.normal(period, columns), torch.arange(rows) % period
+    x = distinct[index]
 
     def run() -> tuple[torch.Tensor, torch.Tensor]:
         return quantize_mx(x, dtype)._tensors
 
     def error(*results: torch.Tensor) -> float:
-        rows = slice(None, None, 35)  # the first and the last among them; the reference is slow
-        pairs = zip(results, reference_quantize(x[rows], dtype, "floor"), strict=True)
-        return 0.0 if all(torch.equal(got[rows].cpu(), torch.from_numpy(right)) for got, right in pairs) else math.inf
+        pairs = zip(results, reference_quantize(distinct, dtype, "floor"), strict=True)
+        return 0.0 if all(torch.equal(got.cpu(), torch.from_numpy(right)[index]) for got, right in pairs) else math.inf
 
     return Case(x.shape, run, error, "clone", x.clone)
 
@@ -78,7 +80,9 @@ def _gemm(m: int, a_format: str, b_format: str, make: Maker, config: GemmConfig 
     run = partial(launch_gemm, a, preshuffle(b), config=config)
 
     def error(out: torch.Tensor) -> float:
-        return product_error(out, exactly(a) @ exactly(b).T)
+        """The rounding of a 16-bit output would hide sums that are three times the bound off."""
+        reference = exactly(a) @ exactly(b).T
+        return max(product_error(each, reference) for each in (out, run(out_dtype=torch.float32)))
 
     return Case((m, n, k), lambda: [run()], error, "bf16 matmul", partial(F.linear, x, w))
 
@@ -171,21 +175,21 @@ def _append(make: Maker) -> Case:
     (k, v), caches = make.normal(2, tokens, heads, dim), make.normal(2, tokens // _PAGE, _PAGE, heads, dim)
     slots, angles = torch.randperm(tokens, device=make.device), 9 * make.normal(tokens, dim // 2).float()
     cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
-    k_cache, v_cache = caches
+    (k_cache, v_cache), positions = caches, torch.randperm(tokens, device=make.device)
 
     def run() -> list[torch.Tensor]:
-        append_kv(k, v, k_cache, v_cache, slots, cos_sin=cos_sin, positions=slots)
+        append_kv(k, v, k_cache, v_cache, slots, cos_sin=cos_sin, positions=positions)
         return [k_cache, v_cache]
 
     def error(*results: torch.Tensor) -> float:
         keys, values = (cache.flatten(0, 1)[slots].double() for cache in results)
-        rotated = reference_rotary(k, cos_sin[slots], interleaved=False)
+        rotated = reference_rotary(k, cos_sin[positions], interleaved=False)
         return max(worst(keys - rotated, 2**-8 * rotated.abs() + 2**-18), worst(values - v, 0))
 
     def peer() -> list[torch.Tensor]:
         return [cache.flatten(0, 1).index_copy_(0, slots, x) for cache, x in ((k_cache, k), (v_cache, v))]
 
-    return Case(sizes, run, error, "index_copy_", peer)
+    return Case(sizes, run, error, "index_copy_, no RoPE", peer)
 
 
 def _prefill(dim: int, dtype: torch.dtype, make: Maker) -> Case:

@@ -16,6 +16,7 @@ import torch
 import flydsl.compiler as flyc
 from flydsl.autotune import do_bench
 
+from .._operator import Operation
 from ._cases import Case, Family, Maker
 
 _WAITING = "waiting for the device"
@@ -117,7 +118,7 @@ def run_case(
 
 
 def _compare(case: Case) -> str:
-    ours = 1000 * do_bench(case.run)
+    ours = 1000 * do_bench(case.run, warmup=Operation.replay_after)  # earlier calls may wait for the host
     try:
         theirs = 1000 * do_bench(case.peer)
     except RuntimeError as error:

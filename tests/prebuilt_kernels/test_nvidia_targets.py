@@ -61,6 +61,9 @@ def test_the_default_kernels_are_right(arch, monkeypatch, poisoned):
         assert case.error(*case.run()) <= 1, (family, name)
         results = case.run()  # a replay
         assert case.error(*results) <= 1, (family, name)
-        results[0].view(-1)[-1] += 16
-        assert case.error(*results) > 1, (family, name)
+        for i, result in enumerate(results):  # a row in the middle of each becomes its neighbour
+            wrong = result.clone()
+            rows = wrong.flatten(0, -2) if wrong.ndim > 1 else wrong
+            rows[len(rows) // 2] = rows[len(rows) // 2 - 1]
+            assert case.error(*results[:i], wrong, *results[i + 1 :]) > 1, (family, name, i)
         case.peer()

@@ -18,12 +18,13 @@ import fnmatch
 import functools
 import inspect
 import itertools
+import re
 import sys
 import textwrap
 from typing import ClassVar
 
 import api_names as names
-from api_signatures import HELPER_TYPES, alias_definition, public_path, result_type, signature
+from api_signatures import HELPER_TYPES, alias_definition, property_type, public_path, signature
 from docutils import nodes
 from docutils.parsers.rst import directives
 from docutils.statemachine import StringList
@@ -50,6 +51,7 @@ _NAPOLEON = Config(
     napoleon_use_rtype=False,
     napoleon_custom_sections=[("Attributes", "params_style")],
 )
+_UNTYPED = re.compile(r"(->|:type:|[( ]\*?\w+:) ~typing\.Any\b|py:property:: \w+\n\n")
 _LAST_PAGE = "api/helper_types"
 
 
@@ -64,7 +66,7 @@ def _members(cls: type) -> list[str]:
         first = first_names.setdefault(id(member), name)
         text = names.member_docstring(cls, name) if first == name else f"Another name for :obj:`{first}`."
         if isinstance(member, property | functools.cached_property):
-            kind = result_type(member)
+            kind = property_type(cls, name, member)
             entries.append(_directive(f"property:: {name}" + (f"\n   :type: {kind}" if kind else ""), text))
         else:
             option = f"\n   :{type(member).__name__}:" if isinstance(member, classmethod | staticmethod) else ""
@@ -96,6 +98,8 @@ def _entry(module: str, name: str) -> str:
 
 
 def _parse(directive: SphinxDirective, path: str, entry: str) -> list[nodes.Node]:
+    if _UNTYPED.search(entry):
+        logging.getLogger(__name__).warning("%s has a parameter, a result or a property that shows no type", path)
     with switch_source_input(directive.state, lines := StringList(entry.splitlines(), f"docstring of {path}")):
         return nested_parse_to_nodes(directive.state, lines, allow_section_headings=False)
 

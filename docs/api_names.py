@@ -7,7 +7,7 @@ import inspect
 import sys
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 PUBLIC = (
     "flydsl", "flydsl.autotune", "flydsl.compiler", "flydsl.expr", "flydsl.compiler.extern_link",
@@ -132,6 +132,8 @@ def members(cls: type) -> dict[str, Any]:
 def parameters(value: Callable[..., object]) -> list[inspect.Parameter]:
     """Of a function, a method or a class's constructor, without ``self``. A class that has none gives none."""
     if inspect.isclass(value) and not any(map(inspect.isfunction, (value.__init__, value.__new__))):
+        return []
+    if Protocol in getattr(value, "__bases__", ()):
         return []
     listed = list(inspect.signature(value.__func__ if isinstance(value, classmethod) else value).parameters.values())
     return [each for each in listed[isinstance(value, classmethod) :] if each.name != "self" and each.name[0] != "_"]

@@ -2,7 +2,7 @@
 
 An evaluated annotation has lost its aliases, so they are read from the syntax tree. A public name becomes a link to its
 entry. So does a class or an alias that is not public but has a docstring, and those are collected in ``HELPER_TYPES``.
-Any other alias is replaced by its definition, and a type variable by its bound.
+Any other alias is replaced by its definition, a type variable by its bound, and ``Annotated[Any, X]`` by ``X``.
 """
 
 import ast
@@ -17,6 +17,8 @@ from typing import Any, TypeVar, get_overloads
 from api_names import PACKAGES, Assignment, assignment, function_of, parameters, public_names, syntax
 
 HELPER_TYPES: dict[str, type | Assignment] = {}
+# How a result follows from the operands is for type checkers. A reader finds it under Returns.
+_PLAINLY = {"OrNumber[V]": "OperandLike", "OrScalar[V]": "OperandLike", "V": "Operand", "Operand": "Numeric | Vector"}
 _STARS = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
 
 
@@ -32,12 +34,24 @@ class _Qualifier(ast.NodeTransformer):
     def __init__(self, module: str, expanding: tuple[str, ...] = ()) -> None:
         self.module, self.expanding = module, expanding
 
+    def visit(self, node: ast.AST) -> ast.AST:
+        if plain := _PLAINLY.get(ast.unparse(node).removeprefix("n.")):
+            return _Qualifier("flydsl.expr.arith").visit(ast.parse(plain, mode="eval").body)
+        return super().visit(node)
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        """A union, in which two aliases may have brought in the same member."""
+        left, right = (ast.unparse(self.visit(side)) for side in (node.left, node.right))
+        return ast.Name(left if right in left.split(" | ") else f"{left} | {right}")
+
     def visit_Constant(self, node: ast.Constant) -> ast.AST:
         return self.visit(ast.parse(node.value, mode="eval").body) if isinstance(node.value, str) else node
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         if ast.unparse(node.value) == "Literal":
             return ast.Subscript(ast.Name("~typing.Literal"), node.slice)
+        if ast.unparse(node.value) == "Annotated":
+            return self.visit(node.slice.elts[1])
         return self.generic_visit(node)
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
@@ -103,20 +117,21 @@ def _definition(function: Any) -> ast.FunctionDef | None:
     return next((f for f in functions if min(x.lineno for x in [f, *f.decorator_list]) == code.co_firstlineno), None)
 
 
+def _fields(cls: type) -> dict[str, ast.AnnAssign]:
+    (found,) = (node for node in syntax(cls.__module__).body if getattr(node, "name", "") == cls.__name__)
+    return {node.target.id: node for node in found.body if isinstance(node, ast.AnnAssign)}
+
+
 def _declarations(value: Any) -> tuple[str, dict[str, ast.expr | None], dict[str, ast.expr | None]]:
     """The module that defines a callable, and there the annotation and the default of each parameter."""
     function = function_of(value)
     if inspect.isclass(function):
-        if (
-            constructor := _definition(function_of(function.__init__))
-            if inspect.isfunction(function.__init__)
-            else None
-        ):
-            return function_of(function.__init__).__module__, *_arguments(constructor)
+        for constructor in map(function_of, filter(inspect.isfunction, (function.__init__, function.__new__))):
+            if node := _definition(constructor):
+                return constructor.__module__, *_arguments(node)
         if not (dataclasses.is_dataclass(function) or hasattr(function, "_fields")):
             return function.__module__, {}, {}
-        (cls,) = (node for node in syntax(function.__module__).body if getattr(node, "name", "") == function.__name__)
-        fields = [node for node in cls.body if isinstance(node, ast.AnnAssign)]
+        fields = _fields(function).values()
         return function.__module__, {f.target.id: f.annotation for f in fields}, {f.target.id: f.value for f in fields}
     node = _definition(function)
     return function.__module__, *(_arguments(node) if node else ({}, {}))
@@ -144,6 +159,14 @@ def result_type(value: Any) -> str | None:
     if node and ast.unparse(node) == "Any" and (overloads := get_overloads(function_of(value))):
         return " | ".join(dict.fromkeys(_annotation(_definition(each).returns, module) for each in overloads))
     return node and _annotation(node, module)
+
+
+def property_type(cls: type, name: str, member: Any) -> str | None:
+    """What its function returns. For a lambda, it is the type that the class or a base declares for the name."""
+    declared = (base for base in cls.__mro__ if name in inspect.get_annotations(base))
+    if (result := result_type(member)) or not (base := next(declared, None)):
+        return result
+    return _annotation(_fields(base)[name].annotation, base.__module__)
 
 
 def signature(value: Any) -> str:

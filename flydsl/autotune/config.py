@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 Hook = Callable[[dict[str, Any]], object]
+"""A function of a dict that has the call's arguments by name."""
 
 
 class Config:
@@ -35,15 +36,15 @@ class Config:
         self.kwargs: dict[str, Any] = kwargs
         self.num_warps, self.waves_per_eu, self.maxnreg, self.pre_hook = num_warps, waves_per_eu, maxnreg, pre_hook
 
-    def all_kwargs(self) -> dict[str, Any]:
+    def all_kwargs(self) -> dict[str, object]:
         """The keyword arguments that the function receives."""
         return self.kwargs | _given(num_warps=self.num_warps)
 
-    def compiler_opts(self) -> dict[str, Any]:
+    def compiler_opts(self) -> dict[str, int]:
         """The compile hints."""
         return _given(waves_per_eu=self.waves_per_eu, maxnreg=self.maxnreg)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         """The keyword arguments and the hints in one dict."""
         return self.all_kwargs() | self.compiler_opts()
 
@@ -56,5 +57,5 @@ class Config:
         return f"Config({', '.join(f'{name}={value!r}' for name, value in self.to_dict().items())})"
 
 
-def _given(**values: int | None) -> dict[str, Any]:
+def _given(**values: int | None) -> dict[str, int]:
     return {name: value for name, value in values.items() if value is not None}

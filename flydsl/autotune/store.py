@@ -23,6 +23,7 @@ from .. import environment, fork
 
 VERSION = 1
 Json = dict[str, Any]
+"""A JSON object."""
 
 _writing = fork.Lock()  # a child would inherit the lock on the file, and keep it for as long as it lives
 

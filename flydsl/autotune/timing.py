@@ -6,7 +6,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Self
+from typing import TYPE_CHECKING, Generic, Self, overload
 
 from .search import C
 
@@ -23,7 +23,15 @@ def check_counts(warmup: int, rep: int) -> None:
             raise ValueError(f"{name} counts runs, and is an int of at least {least}; got {count!r}")
 
 
-def do_bench(fn: Callable[[], object], warmup: int = 5, rep: int = 25, quantiles: Sequence[float] | None = None) -> Any:
+@overload
+def do_bench(fn: Callable[[], object], warmup: int = 5, rep: int = 25, quantiles: None = None) -> float: ...
+@overload
+def do_bench(
+    fn: Callable[[], object], warmup: int = 5, rep: int = 25, quantiles: Sequence[float] = ...
+) -> list[float]: ...
+def do_bench(
+    fn: Callable[[], object], warmup: int = 5, rep: int = 25, quantiles: Sequence[float] | None = None
+) -> float | list[float]:
     """Time a function.
 
     Where there is a GPU, it is timed by events on the current stream, with the L2 cache flushed before each call.

@@ -7,7 +7,7 @@ import functools
 import operator
 import types
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, NoReturn
 
 from .. import environment
 from ..ir import builder
@@ -117,7 +117,9 @@ class _Compile:
         return functools.partial(self._compile, checked_hints(hints))
 
     @also_keyword(func="jit_fn")
-    def __call__(self, jit_fn: Callable[..., object], *args: object) -> Any:
+    def __call__(
+        self, jit_fn: Callable[..., object], *args: object
+    ) -> Annotated[Any, CompiledFunction | JitFunction | None]:
         return self._compile({}, jit_fn, *args)
 
     @eager

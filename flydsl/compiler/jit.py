@@ -188,10 +188,10 @@ def _remember(table: dict[Any, tuple[Any, ...]], key: Hashable, item: object, li
 
 
 @overload
-def jit(func: Callable[..., Any]) -> JitFunction: ...
+def jit(func: Callable[..., object]) -> JitFunction: ...
 @overload
-def jit(func: None = None) -> Callable[[Callable[..., Any]], JitFunction]: ...
-def jit(func: Callable[..., Any] | None = None) -> Any:
+def jit(func: None = None) -> Callable[[Callable[..., object]], JitFunction]: ...
+def jit(func: Callable[..., object] | None = None) -> Any:
     """Declare a host function, which launches kernels. The device of its tensors chooses the back end.
 
     The function is traced once for each combination of static arguments and argument types, and again when an outside

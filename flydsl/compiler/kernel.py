@@ -36,7 +36,7 @@ _LAUNCH_BOUNDS = {
 }
 
 Sizes = IntLike | IntTuple | Sequence[IntLike | IntTuple]  # along x, or along x, y and z
-Hints = dict[str, Any]
+Hints = dict[str, object]
 
 
 class CudaStream(Protocol):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from ..expr.memory.pointer import Pointer, PointerType
 from ..expr.memory.storable import dsl_align_of, dsl_size_of, peek_from_ptr, poke_into_ptr
-from ..expr.values.structure import leaves_of, map_leaves
+from ..expr.numeric import NumericMeta
+from ..expr.values.structure import Leaf, leaves_of, map_leaves
 from ..ir import builder
 from ..ir.source import user_site
 from ..keywords import also_keyword
@@ -18,6 +19,8 @@ __all__ = [
     "DslType", "JitArgument", "Storable", "c_abi_spec", "cache_signature", "construct_from_ir_values", "dsl_align_of",
     "dsl_size_of", "extract_to_ir_values", "get_ir_types", "peek_from_ptr", "poke_into_ptr",
 ]  # fmt: skip
+
+_T = TypeVar("_T")
 
 
 @runtime_checkable
@@ -61,13 +64,13 @@ class Storable(Protocol):
 
 
 @also_keyword(obj="value")
-def extract_to_ir_values(value: object) -> list[Any]:
+def extract_to_ir_values(value: object) -> list[Leaf]:
     """The scalars, vectors and pointers that a value holds, in a fixed order."""
     return list(value.__extract_to_ir_values__()) if isinstance(value, DslType) else leaves_of(value)
 
 
 @also_keyword(args="exemplar")
-def construct_from_ir_values(dsl_type: type, values: Sequence[Any], exemplar: object = None) -> Any:
+def construct_from_ir_values(dsl_type: type[_T], values: Sequence[Leaf], exemplar: object = None) -> _T:
     """The inverse of :func:`extract_to_ir_values`. The language's own types take all else from ``exemplar``.
 
     FlyDSL's order, with the exemplar first, works too: if just one of the two is a list, that one holds the values.
@@ -88,7 +91,7 @@ def construct_from_ir_values(dsl_type: type, values: Sequence[Any], exemplar: ob
 
 
 @also_keyword(obj="argument")
-def get_ir_types(argument: object) -> list[Any]:
+def get_ir_types(argument: object) -> list[NumericMeta | PointerType]:
     """The scalar and pointer types of what is passed at run time for an argument of a jit function."""
     if isinstance(argument, JitArgument):
         return list(argument.__get_ir_types__())
@@ -107,6 +110,6 @@ def cache_signature(argument: object) -> Hashable:
 
 
 @also_keyword(obj="argument")
-def c_abi_spec(argument: object) -> list[Any]:
+def c_abi_spec(argument: object) -> list[int | float]:
     """The numbers and addresses that are passed at run time for an argument."""
     return list(argument.__c_abi_spec__() if isinstance(argument, JitArgument) else describe(argument, None)[1])

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeAlias, TypeVar
 
 from . import numeric
 from .values.structure import Composite
-from .vector import Vector, VectorAlias
+from .vector import Vector, VectorAlias, VectorMeta
 
 __all__ = ["Constexpr", "DType", "IntLike", "Stream", "T", "Types", "ValueLike"]
 
@@ -59,7 +59,7 @@ class Types:
 
     _scalars = {dtype._name: dtype for dtype in reversed(numeric.SCALAR_TYPES)} | {"index": numeric.Index}
 
-    def vec(self, n: int, elem: numeric.NumericMeta) -> Any:
+    def vec(self, n: int, elem: numeric.NumericMeta) -> VectorMeta:
         """The type of vectors of ``n`` times ``elem``."""
         return VectorAlias(elem, n)
 

@@ -7,12 +7,12 @@ import enum
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol, TypeAlias, overload
+from typing import Annotated, Any, Protocol, TypeAlias, TypeVar, overload
 
 from ..keywords import also_keyword
 from . import numeric as n
 from .enum import FastMathFlags, RoundingMode
-from .numeric import OperandLike
+from .numeric import OperandLike, OrNumber, OrScalar, V
 from .raw.arith import *
 from .raw.arith import _to_raw  # noqa: F401
 from .raw.llvm import LLVMPointer, select_pointer
@@ -29,12 +29,14 @@ __all__ = [
 ]  # fmt: skip
 
 _Nested: TypeAlias = OperandLike | Sequence["_Nested"]
+_Choice: TypeAlias = Annotated[Any, LLVMPointer | OperandLike]
+_Integer = TypeVar("_Integer", n.Int32, n.Int64, n.Integer)
 
 
 class _Binary(Protocol):
     __name__: str
 
-    def __call__(self, a: OperandLike, b: OperandLike, fastmath: FastMathLike = None) -> Any: ...
+    def __call__(self, a: OrScalar[V], b: OrScalar[V], fastmath: FastMathLike = None) -> V: ...
 
 
 class CmpIPredicate(enum.IntEnum):
@@ -74,7 +76,7 @@ _BINARY_DOC = """
 
 
 def _float_binary(name: str, doc: str) -> _Binary:
-    def function(a: OperandLike, b: OperandLike, fastmath: FastMathLike = None) -> Any:
+    def function(a: OrScalar[V], b: OrScalar[V], fastmath: FastMathLike = None) -> V:
         return like(semantics.apply_float(f"arith.{name}", *alike(name, a, b), fastmath=fastmath), a, b)
 
     function.__name__, function.__qualname__, function.__doc__ = name, name, doc + _BINARY_DOC
@@ -91,20 +93,20 @@ maximumf = _float_binary("maximumf", "The larger of two floats; NaN propagates."
 minimumf = _float_binary("minimumf", "The smaller of two floats; NaN propagates.")
 
 
-def negf(a: OperandLike, fastmath: FastMathLike = None) -> Any:
+def negf(a: OrNumber[V], fastmath: FastMathLike = None) -> V:
     """``-a`` on floats."""
     return like(semantics.apply_float("arith.negf", *alike("negf", a), fastmath=fastmath), a)
 
 
 @also_keyword(predicate="pred")
-def cmpi(pred: CmpIPredicate, lhs: OperandLike, rhs: OperandLike) -> Any:
+def cmpi(pred: CmpIPredicate, lhs: OrScalar[V], rhs: OrScalar[V]) -> V:
     """Compare integers, as signed or unsigned by ``pred`` and whatever their types say."""
     result = semantics.compare(CmpIPredicate(pred), *alike("cmpi", *semantics.unify((lhs, rhs)), real=False))
     return like(result, lhs, rhs)
 
 
 @also_keyword(predicate="pred")
-def cmpf(pred: CmpFPredicate, lhs: OperandLike, rhs: OperandLike) -> Any:
+def cmpf(pred: CmpFPredicate, lhs: OrScalar[V], rhs: OrScalar[V]) -> V:
     """Compare floats."""
     result = semantics.compare(CmpFPredicate(pred), *alike("cmpf", *semantics.unify((lhs, rhs))))
     return like(result, lhs, rhs)
@@ -113,15 +115,21 @@ def cmpf(pred: CmpFPredicate, lhs: OperandLike, rhs: OperandLike) -> Any:
 @overload
 def select(c: OperandLike, a: LLVMPointer, b: LLVMPointer) -> LLVMPointer: ...
 @overload
-def select(c: OperandLike, a: OperandLike, b: OperandLike) -> Any: ...
-def select(c: Any, a: Any, b: Any) -> Any:
+def select(c: OrScalar[V], a: OrScalar[V], b: OrScalar[V]) -> V: ...
+def select(c: OperandLike, a: _Choice, b: _Choice) -> LLVMPointer | n.Operand:
     """``c.select(a, b)``. It also chooses between two LLVM pointers."""
     if isinstance(a, LLVMPointer):
         return select_pointer(c, a, b)
     return like(semantics.select(c, a, b), a, b)
 
 
-def where(condition: OperandLike, a: OperandLike, b: OperandLike) -> Any:
+@overload
+def where(condition: n.Numeric | bool, a: _Integer | int, b: _Integer | int) -> _Integer: ...
+@overload
+def where(condition: n.Numeric | bool, a: n.Float32 | float, b: n.Float32 | float) -> n.Float32: ...
+@overload
+def where(condition: OrScalar[V], a: OrScalar[V], b: OrScalar[V]) -> V: ...
+def where(condition: OperandLike, a: OperandLike, b: OperandLike) -> n.Operand:
     """``a`` where ``condition`` is true and ``b`` elsewhere, lane by lane, as NumPy's ``where``.
 
     Each of the three is a scalar or a vector, and they broadcast as the operators' operands do. Both ``a`` and ``b``
@@ -137,13 +145,13 @@ def where(condition: OperandLike, a: OperandLike, b: OperandLike) -> Any:
     return n.as_numeric(condition).select(a, b)
 
 
-def constant(v: OperandLike, type: type | None = None, index: bool = False) -> Any:
+def constant(v: OperandLike, type: type | None = None, index: bool = False) -> n.Numeric | Vector:
     """``v`` as a scalar or a vector of ``type``."""
     dtype, lanes = value_type(n.Index if index else type or n.literal_type(v))
     return like(dtype(v)) if lanes is None else Vector.filled(lanes, v, dtype)
 
 
-def shrui(value: OperandLike, amount: OperandLike, *, is_exact: bool | None = None) -> Any:
+def shrui(value: OrScalar[V], amount: OrScalar[V], *, is_exact: bool | None = None) -> V:
     """``value`` shifted right by ``amount``, filled with zeros. ``is_exact`` has no effect.
 
     Returns:
@@ -156,7 +164,11 @@ def shrui(value: OperandLike, amount: OperandLike, *, is_exact: bool | None = No
     return like((bits >> count).to(n.literal_type(value)), value, amount)
 
 
-def ceildiv(lhs: OperandLike, rhs: OperandLike) -> Any:
+@overload
+def ceildiv(lhs: _Integer | int, rhs: _Integer | int) -> _Integer: ...
+@overload
+def ceildiv(lhs: OrScalar[V], rhs: OrScalar[V]) -> V: ...
+def ceildiv(lhs: OperandLike, rhs: OperandLike) -> n.Operand:
     """``lhs / rhs`` on integers, rounded toward plus infinity, for scalars or vectors. No step overflows.
 
     Returns:
@@ -203,7 +215,13 @@ def _extremum(name: str, values: Sequence[_Nested], fastmath: FastMathLike) -> A
     return functools.reduce(pick, operands)
 
 
-def max(*xs: _Nested, fastmath: FastMathLike = None) -> Any:
+@overload
+def max(*xs: _Integer | int, fastmath: FastMathLike = None) -> _Integer: ...
+@overload
+def max(*xs: OrScalar[V], fastmath: FastMathLike = None) -> V: ...
+@overload
+def max(*xs: _Nested, fastmath: FastMathLike = None) -> n.Operand: ...
+def max(*xs: _Nested, fastmath: FastMathLike = None) -> n.Operand:
     """The largest of scalars, vectors and nested lists of them, lane by lane and in their common type.
 
     A NaN propagates, and -0 is less than +0. :func:`maxnumf` ignores a NaN, and :meth:`Vector.reduce` finds the largest
@@ -227,7 +245,13 @@ def max(*xs: _Nested, fastmath: FastMathLike = None) -> Any:
     return _extremum("max", xs, fastmath)
 
 
-def min(*xs: _Nested, fastmath: FastMathLike = None) -> Any:
+@overload
+def min(*xs: _Integer | int, fastmath: FastMathLike = None) -> _Integer: ...
+@overload
+def min(*xs: OrScalar[V], fastmath: FastMathLike = None) -> V: ...
+@overload
+def min(*xs: _Nested, fastmath: FastMathLike = None) -> n.Operand: ...
+def min(*xs: _Nested, fastmath: FastMathLike = None) -> n.Operand:
     """The smallest of scalars, vectors and nested lists of them. The rules and errors are those of :func:`max`.
 
     Args:

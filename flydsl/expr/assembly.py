@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from ..errors import CompileError
 from ..ir import builder
@@ -34,7 +34,7 @@ def inline_asm(
     constraints: str | None = None,
     pure: bool = False,
     model: Callable[..., object] | None = None,
-) -> Any:
+) -> Annotated[Any, _Value | tuple[_Value, ...] | None]:
     """Put PTX, or AMD's assembly, into a kernel::
 
         flipped = fx.inline_asm("brev.b32 $0, $1;", word, results=fx.Uint32, pure=True, model=reverse_bits)

@@ -13,14 +13,13 @@ from . import arith
 from .control import repeat_until
 from .enum import AddressSpace, AtomicOp, MemoryOrder, SyncScope
 from .memory.pointer import Pointer, as_pointer, recast_iter
-from .numeric import SIGNED, BFloat16, Float16, Float32, Int32, Numeric, NumericMeta
+from .numeric import SIGNED, BFloat16, Float16, Float32, Int32, Numeric, NumericMeta, Operand, V
 from .vector import Vector, concatenate
 
 __all__ = ["atomic_add", "atomic_cas", "atomic_load", "atomic_rmw", "atomic_store", "fence"]
 
 _Order = MemoryOrder | str
 _Scalar = Numeric | float
-_Update = _Scalar | Vector
 
 _NAMES = {AtomicOp.Inc: "uinc_wrap", AtomicOp.Dec: "udec_wrap", AtomicOp.Exchange: "xchg"}
 
@@ -117,7 +116,9 @@ def _retry(pointer: Pointer, update: Callable[[Numeric], Numeric], ordering: _Or
     return repeat_until(attempt, atomic_load(pointer, syncscope=syncscope))
 
 
-def modify(op: AtomicOp, pointer: Pointer, value: _Update, ordering: _Order, syncscope: str, returns: bool) -> Any:
+def modify(
+    op: AtomicOp, pointer: Pointer, value: Operand | float, ordering: _Order, syncscope: str, returns: bool
+) -> Any:
     if isinstance(value, Vector):
         return _modify_lanes(AtomicOp(op), pointer, value, ordering, syncscope, returns)
     op, address, dtype = AtomicOp(op), _address(pointer, "an atomic"), pointer.dtype
@@ -140,8 +141,13 @@ def modify(op: AtomicOp, pointer: Pointer, value: _Update, ordering: _Order, syn
 
 
 def atomic_rmw(
-    op: AtomicOp, pointer: Pointer, value: _Update, *, ordering: _Order = "relaxed", syncscope: str = SyncScope.System
-) -> Any:
+    op: AtomicOp,
+    pointer: Pointer,
+    value: V | _Scalar,
+    *,
+    ordering: _Order = "relaxed",
+    syncscope: str = SyncScope.System,
+) -> V:
     """Set the element at ``pointer`` to ``op(element, value)`` in one step.
 
     Float ``Max`` and ``Min`` ignore a NaN. On NVIDIA, a ``Float32`` add to global memory flushes subnormals to zero.
@@ -177,8 +183,8 @@ def atomic_rmw(
 
 
 def atomic_add(
-    pointer: Pointer, value: _Update, *, ordering: _Order = "relaxed", syncscope: str = SyncScope.System
-) -> Any:
+    pointer: Pointer, value: V | _Scalar, *, ordering: _Order = "relaxed", syncscope: str = SyncScope.System
+) -> V:
     """Add ``value`` to the element at ``pointer`` in one step.
 
     It is :func:`atomic_rmw` with ``AtomicOp.Add``, and has the same ``ordering``, ``syncscope`` and errors.
@@ -207,7 +213,7 @@ def atomic_cas(
     *,
     ordering: _Order = "relaxed",
     syncscope: str = SyncScope.System,
-) -> Any:
+) -> Numeric:
     """Compare and swap: set the element to ``desired`` if it has the bits of ``expected``.
 
     ``pointer``, ``ordering``, ``syncscope`` and the errors are as for :func:`atomic_rmw`.
@@ -220,7 +226,7 @@ def atomic_cas(
     return old.dtype(*instruction(address, old._ir(), new._ir())).bitcast(pointer.dtype)
 
 
-def atomic_load(pointer: Pointer, *, ordering: _Order = "relaxed", syncscope: str = SyncScope.System) -> Any:
+def atomic_load(pointer: Pointer, *, ordering: _Order = "relaxed", syncscope: str = SyncScope.System) -> Numeric:
     """The element at ``pointer``, which other threads may be writing.
 
     ``ordering`` and ``syncscope`` are as for :func:`atomic_rmw`.

@@ -11,7 +11,7 @@ from .numeric import Index, Operand
 __all__ = ["get"]
 
 
-def get(int_tuple: IntTupleLike, mode: Any) -> Any:
+def get(int_tuple: IntTupleLike, mode: int) -> IntTupleLike:
     """Deprecated: write ``t[mode].unpack()``. The leaf as a run-time ``Index``; on a Python sequence, its item."""
     if isinstance(int_tuple, tuple | list):
         return int_tuple[mode]

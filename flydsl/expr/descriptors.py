@@ -67,25 +67,25 @@ CopyOpUniversalAtomicType = _descriptor("CopyOpUniversalAtomicType", UniversalAt
 MmaOpUniversalFMAType = _descriptor("MmaOpUniversalFMAType", UniversalFMA, UniversalFMA)
 
 
-def as_ir_value(value: Any, *, keep_static: bool = False) -> Any:
+def as_ir_value(value: object, *, keep_static: bool = False) -> object:
     """Numbers as run-time values, through lists and tuples. With ``keep_static``, Python numbers stay as they are."""
-    if type(value) in (list, tuple):
+    if type(value) is list or type(value) is tuple:
         return type(value)(as_ir_value(item, keep_static=keep_static) for item in value)
     if isinstance(value, Operand) or (isinstance(value, int | float) and not keep_static):
         return as_numeric(value).ir_value()
     return value
 
 
-def as_dsl_value(value: Any, exemplar: Any = None) -> Any:
+def as_dsl_value(value: object, exemplar: object = None) -> object:
     """Numbers as typed values, through lists and tuples, with the types and shapes of those in ``exemplar``."""
-    if type(value) in (list, tuple):
+    if type(value) is list or type(value) is tuple:
         exemplars = exemplar if isinstance(exemplar, list | tuple) else [exemplar] * len(value)
         return type(value)(as_dsl_value(item, like) for item, like in zip(value, exemplars, strict=True))
     if not isinstance(value, Operand | int | float):
         return value
     if isinstance(exemplar, Vector):
         return Vector(value, exemplar.shape, exemplar.dtype)
-    dtype = exemplar.dtype if isinstance(exemplar, Numeric) else exemplar
+    dtype: Any = exemplar.dtype if isinstance(exemplar, Numeric) else exemplar
     if dtype is None:
         return as_numeric(value)
     return value.to(dtype) if isinstance(value, Operand) else dtype(value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 from ..ir import builder
 from ..ir.source import user_site
@@ -47,7 +47,7 @@ class ExternFunction:
             if name not in _TYPES:
                 raise ValueError(f"{self.symbol} can take and return {', '.join(_TYPES)}, or return void; got {name!r}")
 
-    def __call__(self, *args: n.OperandLike) -> Any:
+    def __call__(self, *args: n.OperandLike) -> Annotated[Any, n.Numeric | None]:
         """Trace a call of the function.
 
         Args:

@@ -13,7 +13,21 @@ from ..isa.warp import Ballot, Shuffle, WarpSync
 from .enum import AddressSpace
 from .memory.arena import SharedAllocator
 from .memory.shared_memory import get_dyn_shared
-from .numeric import Boolean, Index, Int32, Int64, Integer, Operand, OperandLike, Uint32, Uint64, as_numeric
+from .numeric import (
+    Boolean,
+    Index,
+    Int32,
+    Int64,
+    Integer,
+    Numeric,
+    Operand,
+    OperandLike,
+    OrNumber,
+    Uint32,
+    Uint64,
+    V,
+    as_numeric,
+)
 from .raw.value import ArithValue
 from .values.structure import NotANumber
 from .vector import Vector
@@ -253,7 +267,7 @@ def ballot(predicate: OperandLike) -> Integer:
     return (Uint32 if lanes == 32 else Uint64)(*Ballot(lanes)(Boolean(predicate)._ir()))
 
 
-def _shuffle(mode: str, value: OperandLike, source: OperandLike, width: OperandLike) -> Any:
+def _shuffle(mode: str, value: OperandLike, source: OperandLike, width: int | Numeric) -> Any:
     lanes = num_warp_threads()
     width = as_numeric(width)
     if width.is_static() and (not 0 < int(width) <= lanes or int(width) & int(width) - 1):
@@ -272,7 +286,7 @@ def _shuffle(mode: str, value: OperandLike, source: OperandLike, width: OperandL
     return moved[: len(value)].reshape(value.shape) if isinstance(value, Vector) else moved[0]
 
 
-def shuffle_xor(value: OperandLike, offset: OperandLike, width: int) -> Any:
+def shuffle_xor(value: OrNumber[V], offset: OperandLike, width: int) -> V:
     """Lane ``k`` reads ``value`` from lane ``k ^ offset``. The whole warp must call it.
 
     For a sum or a maximum over the warp, :func:`~flydsl.extension.coop.warp_reduce` does these steps for you.
@@ -305,7 +319,7 @@ def shuffle_xor(value: OperandLike, offset: OperandLike, width: int) -> Any:
     return _shuffle("bfly", value, offset, width)
 
 
-def shuffle_up(value: OperandLike, offset: OperandLike, width: int) -> Any:
+def shuffle_up(value: OrNumber[V], offset: OperandLike, width: int) -> V:
     """Lane ``k`` reads ``value`` from lane ``k - offset``. ``width`` and the rest are as for :func:`shuffle_xor`.
 
     Returns:
@@ -317,7 +331,7 @@ def shuffle_up(value: OperandLike, offset: OperandLike, width: int) -> Any:
     return _shuffle("up", value, offset, width)
 
 
-def shuffle_down(value: OperandLike, offset: OperandLike, width: int) -> Any:
+def shuffle_down(value: OrNumber[V], offset: OperandLike, width: int) -> V:
     """Lane ``k`` reads ``value`` from lane ``k + offset``. ``width`` and the rest are as for :func:`shuffle_xor`.
 
     Returns:
@@ -329,7 +343,7 @@ def shuffle_down(value: OperandLike, offset: OperandLike, width: int) -> Any:
     return _shuffle("down", value, offset, width)
 
 
-def shuffle_idx(value: OperandLike, lane: OperandLike, width: int) -> Any:
+def shuffle_idx(value: OrNumber[V], lane: OperandLike, width: int) -> V:
     """Each lane reads ``value`` from ``lane``, which counts from the start of the warp and not of the group.
 
     ``width`` and the rest are as for :func:`shuffle_xor`.
@@ -343,7 +357,7 @@ def shuffle_idx(value: OperandLike, lane: OperandLike, width: int) -> Any:
     return _shuffle("idx", value, lane, width)
 
 
-def shuffle(value: Operand, offset: Operand | int, width: Operand | int, mode: str = "xor") -> Operand:
+def shuffle(value: Operand, offset: Operand | int, width: Numeric | int, mode: str = "xor") -> Operand:
     """The shuffle that ``mode`` names, with a raw result."""
     if mode not in ("xor", "up", "down", "idx"):
         raise ValueError(f"a shuffle's mode is 'xor', 'up', 'down' or 'idx', got {mode!r}")

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Protocol, TypeVar, overload
+from typing import Any, Protocol
 
 import ml_dtypes
 
 from . import arith
 from . import numeric as n
-from .numeric import OperandLike
+from .numeric import OperandLike, OrNumber, OrScalar, V
 from .values import semantics
 from .values.fast_math import FastMathLike
-from .vector import Vector
 
 __all__ = [
     "absf", "absi", "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "ceil", "clampf", "copysign",
@@ -21,18 +20,11 @@ __all__ = [
     "sin", "sincos", "sinh", "sqrt", "tan", "tanh", "trunc",
 ]  # fmt: skip
 
-_Scalar = TypeVar("_Scalar", bound=n.Numeric)
-
 
 class _Unary(Protocol):
     __name__: str
 
-    @overload
-    def __call__(self, x: Vector, *, fastmath: FastMathLike = None) -> Vector: ...
-    @overload
-    def __call__(self, x: _Scalar, *, fastmath: FastMathLike = None) -> _Scalar: ...
-    @overload
-    def __call__(self, x: OperandLike, *, fastmath: FastMathLike = None) -> Any: ...
+    def __call__(self, x: OrNumber[V], *, fastmath: FastMathLike = None) -> V: ...
 
 
 def _apply(name: str, *operands: OperandLike, fastmath: FastMathLike, least_width: int = 32) -> Any:
@@ -55,7 +47,7 @@ _UNARY_DOC = """
 
 
 def _unary(name: str, doc: str) -> _Unary:
-    def function(x: OperandLike, *, fastmath: FastMathLike = None) -> Any:
+    def function(x: OrNumber[V], *, fastmath: FastMathLike = None) -> V:
         return _apply(name, x, fastmath=fastmath)
 
     summary, _, example = doc.partition("\n")
@@ -108,7 +100,7 @@ erf = _unary("erf", "The error function.")
 erfc = _unary("erfc", "``1 - erf(x)``, accurate for large ``x``.")
 
 
-def sincos(x: OperandLike, *, fastmath: FastMathLike = None) -> tuple[Any, Any]:
+def sincos(x: OrNumber[V], *, fastmath: FastMathLike = None) -> tuple[V, V]:
     """The sine and the cosine of ``x``, each with these ``fastmath`` flags.
 
     Returns:
@@ -120,7 +112,7 @@ def sincos(x: OperandLike, *, fastmath: FastMathLike = None) -> tuple[Any, Any]:
     return sin(x, fastmath=fastmath), cos(x, fastmath=fastmath)
 
 
-def powf(base: OperandLike, exp: OperandLike, *, fastmath: FastMathLike = None) -> Any:
+def powf(base: OrScalar[V], exp: OrScalar[V], *, fastmath: FastMathLike = None) -> V:
     """``base ** exp`` on floats.
 
     ``fastmath`` gives flags for this operation, as :func:`fastmath` does for a block.
@@ -134,7 +126,7 @@ def powf(base: OperandLike, exp: OperandLike, *, fastmath: FastMathLike = None) 
     return _apply("powf", base, exp, fastmath=fastmath)
 
 
-def fpowi(base: OperandLike, exp: OperandLike, *, fastmath: FastMathLike = None) -> Any:
+def fpowi(base: OrScalar[V], exp: OrScalar[V], *, fastmath: FastMathLike = None) -> V:
     """``base ** exp`` for a float ``base`` and an integer ``exp``.
 
     ``fastmath`` gives flags for this operation, as :func:`fastmath` does for a block.
@@ -151,7 +143,7 @@ def fpowi(base: OperandLike, exp: OperandLike, *, fastmath: FastMathLike = None)
     return (exp & 1).select(copysign(size, base), size)
 
 
-def ipowi(base: OperandLike, exp: OperandLike) -> Any:
+def ipowi(base: OrScalar[V], exp: OrScalar[V]) -> V:
     """``base ** exp`` on integers. It wraps; a negative power is truncated toward zero.
 
     Returns:
@@ -164,7 +156,7 @@ def ipowi(base: OperandLike, exp: OperandLike) -> Any:
     return base**exp
 
 
-def atan2(y: OperandLike, x: OperandLike, *, fastmath: FastMathLike = None) -> Any:
+def atan2(y: OrScalar[V], x: OrScalar[V], *, fastmath: FastMathLike = None) -> V:
     """The angle of the point ``(x, y)``.
 
     ``fastmath`` gives flags for this operation, as :func:`fastmath` does for a block.
@@ -178,7 +170,7 @@ def atan2(y: OperandLike, x: OperandLike, *, fastmath: FastMathLike = None) -> A
     return _apply("atan2", y, x, fastmath=fastmath)
 
 
-def copysign(mag: OperandLike, sign: OperandLike, *, fastmath: FastMathLike = None) -> Any:
+def copysign(mag: OrScalar[V], sign: OrScalar[V], *, fastmath: FastMathLike = None) -> V:
     """The magnitude of ``mag`` with the sign of ``sign``.
 
     ``fastmath`` gives flags for this operation, as :func:`fastmath` does for a block.
@@ -192,7 +184,7 @@ def copysign(mag: OperandLike, sign: OperandLike, *, fastmath: FastMathLike = No
     return _apply("copysign", mag, sign, fastmath=fastmath)
 
 
-def fma(a: OperandLike, b: OperandLike, c: OperandLike, *, fastmath: FastMathLike = None) -> Any:
+def fma(a: OrScalar[V], b: OrScalar[V], c: OrScalar[V], *, fastmath: FastMathLike = None) -> V:
     """``a * b + c`` on floats, rounded once. Without it or :func:`fastmath`, a product and a sum round twice.
 
     ``fastmath`` gives flags for this operation, as :func:`fastmath` does for a block.
@@ -213,7 +205,7 @@ def fma(a: OperandLike, b: OperandLike, c: OperandLike, *, fastmath: FastMathLik
     return _apply("fma", a, b, c, fastmath=fastmath, least_width=16)
 
 
-def clampf(x: OperandLike, lo: OperandLike, hi: OperandLike, *, fastmath: FastMathLike = None) -> Any:
+def clampf(x: OrScalar[V], lo: OrScalar[V], hi: OrScalar[V], *, fastmath: FastMathLike = None) -> V:
     """``x`` limited to ``[lo, hi]``. NaN propagates.
 
     ``fastmath`` gives flags for this operation, as :func:`fastmath` does for a block.
@@ -228,7 +220,7 @@ def clampf(x: OperandLike, lo: OperandLike, hi: OperandLike, *, fastmath: FastMa
     return arith.maximumf(arith.minimumf(x, hi, fastmath), lo, fastmath)
 
 
-def absi(x: OperandLike) -> Any:
+def absi(x: OrNumber[V]) -> V:
     """The magnitude of the integer ``x``.
 
     Returns:
@@ -240,7 +232,7 @@ def absi(x: OperandLike) -> Any:
     return abs(*arith.alike("absi", x, real=False))
 
 
-def ctlz(x: OperandLike) -> Any:
+def ctlz(x: OrNumber[V]) -> V:
     """The number of leading zero bits in the integer ``x``.
 
     Returns:
@@ -252,7 +244,7 @@ def ctlz(x: OperandLike) -> Any:
     return semantics.apply("math.ctlz", *arith.alike("ctlz", x, real=False))
 
 
-def cttz(x: OperandLike) -> Any:
+def cttz(x: OrNumber[V]) -> V:
     """The number of trailing zero bits in the integer ``x``.
 
     Returns:
@@ -264,7 +256,7 @@ def cttz(x: OperandLike) -> Any:
     return semantics.apply("math.cttz", *arith.alike("cttz", x, real=False))
 
 
-def ctpop(x: OperandLike) -> Any:
+def ctpop(x: OrNumber[V]) -> V:
     """The number of one bits in the integer ``x``.
 
     Returns:
@@ -282,7 +274,7 @@ def _size(what: str, x: OperandLike) -> Any:
     return absf(x.to(n.Float64 if x.dtype is n.Float64 else n.Float32), fastmath="none")
 
 
-def isnan(x: OperandLike, *, fastmath: FastMathLike = None) -> Any:
+def isnan(x: OrScalar[V], *, fastmath: FastMathLike = None) -> V:
     """Whether the float ``x`` is NaN. ``fastmath`` has no effect.
 
     Returns:
@@ -295,7 +287,7 @@ def isnan(x: OperandLike, *, fastmath: FastMathLike = None) -> Any:
     return x != x
 
 
-def isinf(x: OperandLike, *, fastmath: FastMathLike = None) -> Any:
+def isinf(x: OrScalar[V], *, fastmath: FastMathLike = None) -> V:
     """Whether the float ``x`` is infinite. ``fastmath`` has no effect.
 
     Returns:
@@ -307,7 +299,7 @@ def isinf(x: OperandLike, *, fastmath: FastMathLike = None) -> Any:
     return _size("isinf", x) == math.inf
 
 
-def isfinite(x: OperandLike, *, fastmath: FastMathLike = None) -> Any:
+def isfinite(x: OrScalar[V], *, fastmath: FastMathLike = None) -> V:
     """Whether the float ``x`` is neither infinite nor NaN. ``fastmath`` has no effect.
 
     Returns:
@@ -319,7 +311,7 @@ def isfinite(x: OperandLike, *, fastmath: FastMathLike = None) -> Any:
     return _size("isfinite", x) < math.inf
 
 
-def isnormal(x: OperandLike, *, fastmath: FastMathLike = None) -> Any:
+def isnormal(x: OrScalar[V], *, fastmath: FastMathLike = None) -> V:
     """Whether the float ``x`` is finite, and neither zero nor subnormal. ``fastmath`` has no effect.
 
     Returns:

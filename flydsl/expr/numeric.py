@@ -7,7 +7,7 @@ import numbers
 import operator
 import sys
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, overload
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias, TypeVar, overload
 
 import ml_dtypes
 import numpy as np
@@ -124,7 +124,7 @@ class Operand(Leaf):
     def __invert__(self) -> Self:
         return self ^ self.dtype(-1)
 
-    def to(self, dtype: type, *, rounding_mode: RoundingMode | None = None) -> Any:
+    def to(self, dtype: type, *, rounding_mode: RoundingMode | None = None) -> Annotated[Any, Operand | int | float]:
         """The value as the scalar type ``dtype``, lane by lane.
 
         A static scalar also converts to ``int``, ``float`` and ``bool``. Integers extend by the source's signedness, or
@@ -142,7 +142,7 @@ class Operand(Leaf):
         is_python = dtype in (int, float, bool)
         return dtype(self) if is_python else convert.cast(self, scalar_type(dtype), rounding_mode)
 
-    def bitcast(self, dtype: NumericMeta) -> Any:
+    def bitcast(self, dtype: NumericMeta) -> Operand:
         """The same bits as the type ``dtype``.
 
         Returns:
@@ -158,7 +158,7 @@ class Operand(Leaf):
         return convert.reinterpret(self, scalar_type(dtype))
 
     @also_keyword(true_value="a", false_value="b")
-    def select(self, a: OperandLike, b: OperandLike) -> Any:
+    def select(self, a: OperandLike, b: OperandLike) -> Operand:
         """``a`` where this is true, else ``b``. Both are evaluated, and converted to their common type.
 
         Returns:
@@ -166,7 +166,7 @@ class Operand(Leaf):
         """
         return semantics.keep_double(semantics.select(self, a, b), self.select, a, b)
 
-    def ir_value(self) -> Any:
+    def ir_value(self) -> Self:
         """An equivalent run-time value, which also has the methods of a raw value, such as ``.type``.
 
         Returns:
@@ -196,11 +196,31 @@ class NumericMeta(type):
     _name: str  # as in "bf16"
     _mlir: str  # the type of its SSA values; storage formats are held as integers
 
-    log_width = property(lambda cls: (cls.width - 1).bit_length(), doc="The base-2 log of ``width``, rounded up.")
-    is_float = property(lambda cls: cls.signed is None, doc="Whether this is a float type.")
-    is_integer = property(lambda cls: cls.signed is not None, doc="Whether this is an integer type, or ``Boolean``.")
-    zero = property(lambda cls: cls(0), doc="A static zero of this type.")
-    ir_type = property(lambda cls: cls, doc="The type itself, for programs that expect an MLIR type here.")
+    @property
+    def log_width(cls) -> int:
+        """The base-2 log of ``width``, rounded up."""
+        return (cls.width - 1).bit_length()
+
+    @property
+    def is_float(cls) -> bool:
+        """Whether this is a float type."""
+        return cls.signed is None
+
+    @property
+    def is_integer(cls) -> bool:
+        """Whether this is an integer type, or ``Boolean``."""
+        return cls.signed is not None
+
+    @property
+    def zero(cls) -> Numeric:
+        """A static zero of this type."""
+        return cls(0)
+
+    @property
+    def ir_type(cls) -> NumericMeta:
+        """The type itself, for programs that expect an MLIR type here."""
+        return cls
+
     _is_storage = property(lambda cls: cls.signed is None and cls.width <= 8)
 
     def __str__(cls) -> str:
@@ -244,6 +264,12 @@ class Numeric(Operand, metaclass=NumericMeta):
         @overload
         def to(self, dtype: NumericMeta, *, rounding_mode: RoundingMode | None = None) -> Any: ...
         def to(self, dtype: type, *, rounding_mode: RoundingMode | None = None) -> Any: ...
+        @overload
+        def bitcast(self, dtype: type[V]) -> V: ...
+        @overload
+        def bitcast(self, dtype: NumericMeta) -> Any: ...
+        def bitcast(self, dtype: type) -> Any: ...
+        def select(self, a: OrScalar[V], b: OrScalar[V]) -> V: ...
 
     else:
         dtype = property(type, doc="The value's scalar type.")
@@ -260,7 +286,7 @@ class Numeric(Operand, metaclass=NumericMeta):
         return as_numeric(value)
 
     @property
-    def value(self) -> Any:
+    def value(self) -> int | float | Self:
         """The Python number, or for a dynamic scalar the scalar itself."""
         return self._value if self.is_static() else self
 
@@ -300,6 +326,18 @@ class Numeric(Operand, metaclass=NumericMeta):
     def __repr__(self) -> str:
         shown = self._value if self.is_static() else "?"
         return f"{self.dtype.__name__}({np.float32(shown) if self.dtype is Float32 and self.is_static() else shown!s})"
+
+
+# For functions that work lane by lane. ``f(x: OrNumber[V]) -> V`` keeps the type of ``x``.
+# ``f(a: OrScalar[V], b: OrScalar[V]) -> V`` gives a vector if an operand is one, and otherwise a scalar of some type.
+if TYPE_CHECKING:
+    import typing_extensions
+
+    V = typing_extensions.TypeVar("V", bound=Operand, default=Numeric)
+else:
+    V = TypeVar("V", bound=Operand)
+OrNumber: TypeAlias = V | int | float | IntTuple | np.number | np.bool_
+OrScalar: TypeAlias = V | Numeric | int | float | IntTuple | np.number | np.bool_
 
 
 class Integer(Numeric, Dynamic):
@@ -507,8 +545,12 @@ def literal_type(x: object) -> NumericMeta:
     raise TypeError(f"expected a number, got {x!r} ({type(x).__name__})")
 
 
+@overload
+def as_numeric(value: OrNumber[V]) -> V: ...
+@overload
+def as_numeric(value: object) -> Operand: ...
 @also_keyword(obj="value")
-def as_numeric(value: object) -> Any:
+def as_numeric(value: object) -> Operand:
     """A Python number as a static scalar. A typed ``value`` stays as it is.
 
     Returns:

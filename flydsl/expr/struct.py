@@ -273,7 +273,7 @@ def _declare(base: type, cls: type) -> Any:
     return _define(cls.__name__, (cls, base), fields.items(), **about)
 
 
-def struct(cls: type) -> Any:
+def struct(cls: type) -> type[Struct]:
     """A decorator that makes ``cls`` a :class:`Struct`, whose fields are its annotations. Its methods are kept.
 
     A ``Constexpr[T]`` field takes no space: its value is part of the instance's type.
@@ -296,7 +296,7 @@ def struct(cls: type) -> Any:
     return _declare(Struct, cls)
 
 
-def union(cls: type) -> Any:
+def union(cls: type) -> type[Union]:
     """A decorator that makes ``cls`` a :class:`Union`, whose fields are its annotations.
 
     Returns:
@@ -322,6 +322,6 @@ def is_struct_type(x: object) -> bool:
 
 
 @also_keyword(tp="x")
-def is_specializable_struct_type(x: Any) -> bool:
+def is_specializable_struct_type(x: object) -> bool:
     """Whether ``x`` is a struct type with a ``Constexpr`` field."""
-    return is_struct_type(x) and any(map(_is_constexpr, x._members.values()))
+    return isinstance(x, type) and issubclass(x, Struct) and any(map(_is_constexpr, x._members.values()))

@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, overload
 
 import numpy as np
 
@@ -100,6 +100,7 @@ class Vector(Operand):
 
         def _lanewise(self, other: n.OperandLike) -> Vector: ...
         def to(self, dtype: type, *, rounding_mode: RoundingMode | None = None) -> Vector: ...
+        def select(self, a: n.OperandLike, b: n.OperandLike) -> Vector: ...
 
         __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _lanewise
         __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _lanewise
@@ -174,11 +175,11 @@ class Vector(Operand):
         return VectorAlias(dtype, math.prod(_extents(_static_shape(shape))))
 
     @staticmethod
-    def load(result_type: type, memref: Tensor, indices: Sequence[Any]) -> Vector:
+    def load(result_type: type, memref: Tensor, indices: Sequence[IntTupleLike]) -> Vector:
         """Consecutive elements of the tensor ``memref``, from the coordinate ``indices`` on, as a ``result_type``."""
         return memref._pointer_at(tuple(indices)).load(result_type)
 
-    def store(self, memref: Tensor, indices: Sequence[Any], *, alignment: int | None = None) -> None:
+    def store(self, memref: Tensor, indices: Sequence[IntTupleLike], *, alignment: int | None = None) -> None:
         """Write the lanes to consecutive elements of the tensor ``memref``, from the coordinate ``indices`` on.
 
         ``alignment`` promises that the address is a multiple of so many bytes.
@@ -186,7 +187,10 @@ class Vector(Operand):
         pointer = memref._pointer_at(tuple(indices))
         (pointer.aligned(alignment) if alignment else pointer).store(self)
 
-    element_type = property(lambda self: self.dtype, doc="``dtype``.")
+    @property
+    def element_type(self) -> NumericMeta:
+        """``dtype``."""
+        return self.dtype
 
     @property
     def numel(self) -> int:
@@ -231,7 +235,11 @@ class Vector(Operand):
     def _gather(self, lanes: np.ndarray, shape: IntTupleLike = None) -> Vector:
         return self.shuffle(self, lanes.ravel().tolist()).reshape(shape or lanes.shape)
 
-    def __getitem__(self, key: slice | IntTupleLike) -> Any:
+    @overload
+    def __getitem__(self, key: slice) -> Vector: ...
+    @overload
+    def __getitem__(self, key: IntTupleLike) -> Annotated[Any, Operand]: ...
+    def __getitem__(self, key: slice | IntTupleLike) -> Operand:
         """The lane at a static or run-time index, or a vector of several.
 
         A tensor's first mode is its fastest, so ``t.load()[i, j]`` is not ``t[i, j]``, and warns. Use :meth:`at`.
@@ -406,7 +414,7 @@ class Vector(Operand):
         *,
         axis: int | None = None,
         fastmath: FastMathLike = None,
-    ) -> Any:
+    ) -> Annotated[Any, n.Numeric | Vector]:
         """Combine all lanes into a scalar, in order, or only those along an ``axis``. No other thread takes part.
 
         Args:
@@ -492,7 +500,7 @@ class VectorMeta(type):
 
 @also_keyword(alias_dtype="dtype")
 @functools.cache
-def VectorAlias(dtype: NumericMeta, lanes: int) -> Any:
+def VectorAlias(dtype: NumericMeta, lanes: int) -> VectorMeta:
     """The type of flat vectors of ``lanes`` times ``dtype``. It is built from a scalar, a list or a vector.
 
     Its constructor takes a ``value``, by default 0, and perhaps a ``shape``. It raises ``TypeError`` for another
@@ -506,7 +514,12 @@ def VectorAlias(dtype: NumericMeta, lanes: int) -> Any:
         ValueError: if ``lanes`` is not a static integer from 1 to 16,384.
     """
 
-    def __init__(self: Vector, value: Any = 0, shape: IntTupleLike = None, dtype: NumericMeta | None = None) -> None:
+    def __init__(
+        self: Vector,
+        value: n.OperandLike | list[n.OperandLike] = 0,
+        shape: IntTupleLike = None,
+        dtype: NumericMeta | None = None,
+    ) -> None:
         if dtype not in (None, element):
             raise TypeError(f"the lanes of a {name} cannot be of {dtype!r}")
         if isinstance(value, list | tuple):

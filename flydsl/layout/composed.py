@@ -1,12 +1,13 @@
 """:class:`ComposedLayout`: a layout followed by a function that need not be linear, such as a swizzle."""
 
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 from flydsl.keywords import also_keyword
 from flydsl.layout.coordinates import Widen, inner_product, slice_trees
 from flydsl.layout.int_tuple import IntTuple, IntTupleLike, has_none, to_integers
 from flydsl.layout.layout import Layout, call_coord, from_trees
+from flydsl.layout.leaf import Dynamic
 from flydsl.layout.swizzle import CoordSwizzle, CoordSwizzleType, Swizzle, SwizzleType, static
 from flydsl.layout.tree import Key, Tree, add_coords, to_tree, tree_text
 from flydsl.layout.value import Value
@@ -95,7 +96,11 @@ class ComposedLayout(Value):
     def __iter__(self) -> Iterator["ComposedLayout"]:
         return map(self.with_outer, self.outer)
 
-    def __call__(self, *coord: IntTupleLike) -> Any:
+    @overload
+    def __call__(self, *coord: int | Dynamic) -> IntTuple: ...
+    @overload
+    def __call__(self, *coord: IntTupleLike) -> "IntTuple | ComposedLayout": ...
+    def __call__(self, *coord: IntTupleLike) -> "IntTuple | ComposedLayout":
         """Apply the layout to ``coord``, as :func:`crd2idx` does, or slice it there, as :func:`slice` does.
 
         Returns:

@@ -66,7 +66,7 @@ class IntTuple(TreeValue):
         """Whether this is a single leaf and not a tuple."""
         return type(self.tree) is not tuple
 
-    def unpack(self) -> Any:
+    def unpack(self) -> Tree:
         """The leaves as Python ints and run-time integers, as in ``m, n = x.shape.unpack()``.
 
         Returns:
@@ -186,7 +186,7 @@ def make_coord(*coord: IntTupleLike) -> IntTuple:
 
 
 @also_keyword(int_tuple="t")
-def get_scalar(t: IntTupleLike) -> Any:
+def get_scalar(t: IntTupleLike) -> Int:
     """The value of the single leaf of ``t``. Anything but an :class:`IntTuple` is returned as it is.
 
     Raises:
@@ -201,7 +201,7 @@ def get_scalar(t: IntTupleLike) -> Any:
 
 
 @also_keyword(input="t")
-def get_leaves(t: IntTupleLike, dynamic_only: bool = False) -> tuple[Any, ...]:
+def get_leaves(t: IntTupleLike, dynamic_only: bool = False) -> tuple[Int, ...]:
     """The leaves of ``t`` as a flat Python tuple, or only those that are traced."""
     return tuple(x for x in flatten(to_tree(t)) if not (dynamic_only and is_static(x)))
 

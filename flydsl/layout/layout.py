@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 from flydsl.errors import LayoutError
 from flydsl.layout.coordinates import column_major, coord_of, inner_product, slice_trees
 from flydsl.layout.int_tuple import IntTuple, IntTupleLike, has_none, to_integers
-from flydsl.layout.leaf import Int
+from flydsl.layout.leaf import Dynamic, Int
 from flydsl.layout.tree import (
     Key,
     Tree,
@@ -103,7 +103,11 @@ class Layout(Value):
     def __iter__(self) -> Iterator["Layout"]:
         return iter(modes(self))
 
-    def __call__(self, *coord: IntTupleLike) -> Any:
+    @overload
+    def __call__(self, *coord: int | Dynamic) -> IntTuple: ...
+    @overload
+    def __call__(self, *coord: IntTupleLike) -> "IntTuple | Layout": ...
+    def __call__(self, *coord: IntTupleLike) -> "IntTuple | Layout":
         """Apply the layout to ``coord``, as :func:`crd2idx` does, or slice it there, as :func:`slice` does.
 
         Returns:

@@ -1,7 +1,7 @@
 """Swizzles: permutations that XOR one bit field into another, to spread accesses over memory banks."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self, TypeVar, overload
 
 from flydsl.errors import LayoutError
 from flydsl.keywords import also_keyword
@@ -9,6 +9,8 @@ from flydsl.layout.int_tuple import IntTupleLike
 from flydsl.layout.leaf import Int, is_const
 from flydsl.layout.tree import Tree, add_coords, coord_at, subtree, to_int, to_path, to_static_int, to_tree, tree_text
 from flydsl.layout.value import Value
+
+_Value = TypeVar("_Value", bound=Value)
 
 
 def _bit_count(x: object, name: str) -> int:
@@ -155,8 +157,14 @@ def _replace(tree: Tree, path: tuple[int, ...], value: Int) -> Tree:
     return tuple(_replace(part, path[1:], value) if mode == path[0] else part for mode, part in enumerate(tree))
 
 
+@overload
+def static(x: SwizzleType) -> Swizzle: ...
+@overload
+def static(x: CoordSwizzleType) -> CoordSwizzle: ...
+@overload
+def static(x: _Value) -> _Value: ...
 @also_keyword(result_type="x")
-def static(x: object) -> Any:
+def static(x: Value) -> Value:
     """The one value of a fully static type. A static tuple, layout, tile or swizzle is its own type.
 
     Raises:

@@ -34,7 +34,7 @@ class Tile(Value):
         """The text form, such as ``[16|*|(2,2):(1,4)]``."""
         return _tile_text(self.tree)
 
-    def unpack(self) -> Any:
+    def unpack(self) -> Tree:
         """The modes as plain layouts, integers and ``None``.
 
         Returns:

@@ -15,6 +15,7 @@ from flydsl.layout.leaf import Int, add, is_const, is_traced, mul
 from flydsl.layout.value import Value
 
 Tree: TypeAlias = Any
+"""A leaf, or a plain nested ``tuple`` of leaves. Its nesting is known only while tracing."""
 
 Key: TypeAlias = SupportsIndex | Sequence[SupportsIndex] | slice
 """A mode, a path of modes, or a Python slice of the modes."""
@@ -84,7 +85,7 @@ class Basis(Value):
     __rmul__ = __mul__
 
 
-def E(*modes: int | Sequence[int]) -> Any:
+def E(*modes: int | Sequence[int]) -> Basis | int:
     """The unit :class:`Basis` at the path ``modes``: ``E(0, 1) == E([0, 1]) == Basis(1, [0, 1])``, and ``E() == 1``.
 
     Returns:

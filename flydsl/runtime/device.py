@@ -14,6 +14,7 @@ from ..ir import builder
 from ..ir.target import IMITATED_MULTIPROCESSORS, MAX_CLUSTER_BLOCKS, GPUTarget, gpu_target
 
 if TYPE_CHECKING:
+    import torch
     from torch import UntypedStorage
 
 __all__ = [
@@ -61,7 +62,7 @@ def gpu_count() -> int:
     return gpu_driver().device_count()
 
 
-def device_properties(device: Any) -> DeviceProperties:
+def device_properties(device: torch.device | str) -> DeviceProperties:
     """The properties of a ``torch.device``, or of a name such as ``"cpu"`` or ``"cuda:1"``.
 
     The CPU imitates a small GPU of the architecture in the environment variable ``ARCH``, by default ``sm_90a``.
@@ -75,7 +76,7 @@ def device_properties(device: Any) -> DeviceProperties:
     return properties(ordinal(device), environment.arch())
 
 
-def resident_clusters(device: object, size: int, blocks_per_sm: int = 1) -> int:
+def resident_clusters(device: torch.device | str, size: int, blocks_per_sm: int = 1) -> int:
     """How many clusters run at once, which is the grid of a persistent kernel, in clusters.
 
     A cluster lies within one GPC, and those differ in their SMs from card to card. So the driver is asked, once::
@@ -104,7 +105,7 @@ def resident_clusters(device: object, size: int, blocks_per_sm: int = 1) -> int:
     return gpu_driver().resident_clusters(index, size, blocks_per_sm)
 
 
-def ordinal(device: Any) -> int:
+def ordinal(device: torch.device | str) -> int:
     kind, _, index = str(device).partition(":")
     if kind not in ("cpu", "cuda"):
         raise ValueError(f"kernels run on 'cpu' and 'cuda' devices, got {device!r}")

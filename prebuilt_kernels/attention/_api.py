@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 
@@ -31,7 +31,7 @@ def decode_attention(
     schedule: str = "auto",
     out: torch.Tensor | None = None,
     config: AttentionConfig | None = None,
-) -> Any:
+) -> Annotated[Any, torch.Tensor | tuple[torch.Tensor, torch.Tensor]]:
     """``softmax(scale * q @ k.T) @ v`` for the last tokens of each request. A query that sees no key gives zeros.
 
     There is no gradient: a backward pass through the result raises.

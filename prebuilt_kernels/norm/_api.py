@@ -125,6 +125,16 @@ class RMSNorm(torch.nn.RMSNorm):
         tensor([ 0.2000, -1.4000])
     """
 
+    def __init__(
+        self,
+        normalized_shape: int | list[int] | torch.Size,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(normalized_shape, eps, elementwise_affine, device, dtype)
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """The input, normalised over its last axes and multiplied by the weight.
 

@@ -29,10 +29,26 @@ def kernel(t: fx.Tensor, four: fx.Float32x4, n: fx.Constexpr[int]) -> None:
     assert_type(fx.exp2(2 * t.load() + four).to(fx.Float16), fx.Vector)
     assert_type(fx.elem_less(fx.select(t.shape, [1, 0]), (4, 4)), fx.Boolean)
     assert_type(fx.UniversalCopy128b(), fx.UniversalCopy)
+    assert_type(fx.sqrt(2.0), fx.Numeric)
+    assert_type(fx.fma(fx.Float32(2), t.load(), 1.0), fx.Vector)
+    assert_type(fx.isnan(four).select(0, four)[:2], fx.Vector)
+    assert_type(fx.min(fx.ceildiv(fx.block_idx.x, n), 4), fx.Int32)
+    assert_type(fx.max(fx.Int32(3), 0.5), fx.Numeric)
+    assert_type(fx.where(fx.Boolean(True), 1, 0.5), fx.Float32)
+    assert_type(fx.coop.warp_reduce(fx.lane_id().bitcast(fx.Float32), "max"), fx.Float32)
+    t.store(fx.atomic_add(fx.get_iter(t), 1.0))  # type: ignore[arg-type]
     t.store(t)  # type: ignore[arg-type]
-    fx.exp2(four, fast=True)  # type: ignore[call-overload]
+    fx.exp2(four, fast=True)  # type: ignore[call-arg]
 
 assert_type(kernel(), flyc.KernelCall)
+"""
+# Reading the installed packages would be slow. An unknown type among the operands would match every argument.
+NUMPY = """
+from typing import Any
+
+class number: ...
+class bool_: ...
+def __getattr__(name: str) -> Any: ...
 """
 
 
@@ -42,6 +58,7 @@ def test_mypy_knows_every_name_and_no_other(tmp_path):
     lines = [*PROGRAM.splitlines(), *(f"{alias}.misspelt  # type: ignore[attr-defined]" for alias in MODULES)]
     program = tmp_path / "program.py"
     program.write_text("\n".join([*lines, *(f"reveal_type({name})" for name in names)]))
+    (tmp_path / "numpy.pyi").write_text(NUMPY)
 
     quick = ["--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent", "--cache-dir=/dev/null"]
     command = [sys.executable, "-m", "mypy", "--config-file=", "--warn-unused-ignores", *quick, program]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...expr.gpu import barrier, block_id, shuffle, thread_id  # noqa: F401
-from ...expr.numeric import Operand
+from ...expr.numeric import Numeric, Operand
 from ...expr.raw.operation import Operation, lacking
 
 
@@ -17,7 +17,7 @@ class AsyncTokenType:
 
 class ShuffleOp(Operation):
     def __init__(
-        self, value: Operand, offset: Operand | int, width: Operand | int, mode: str = "xor", *, loc: object = None
+        self, value: Operand, offset: Operand | int, width: Numeric | int, mode: str = "xor", *, loc: object = None
     ) -> None:
         self.shuffleResult = shuffle(value, offset, width, mode)
         super().__init__([self.shuffleResult])

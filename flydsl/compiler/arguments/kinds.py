@@ -36,7 +36,7 @@ from .tensors import PointerArgument, TensorArgument, describe_array, read_array
 Described = tuple[Any, tuple[Any, ...], int | None]
 Kind = type | None  # what an annotation decides: see `parameter_kinds`
 Number = int | float | np.number | np.bool_ | n.Numeric
-_Adapter = TypeVar("_Adapter", bound=Callable[..., Any])
+_Adapter = TypeVar("_Adapter", bound=Callable[..., object])
 
 
 class Spec(Protocol):

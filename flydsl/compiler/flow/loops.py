@@ -105,7 +105,7 @@ def _iteration_space(space: _Range) -> tuple[Any, Any, Callable[[Any], Any]]:
     (step != 0).require("the step of a range cannot be zero")
     low, high, unsigned = (step > 0).select(start, stop), (step > 0).select(stop, start), UNSIGNED[dtype.width]
     trips = (low < high).select(dtype(unsigned(high - low - 1) // unsigned(abs(step))) + 1, 0)
-    if step.is_static() and abs(step.value) > 2:
+    if step.is_static() and abs(int(step)) > 2:
         return dtype(0), trips, lambda counter: result(start + counter * step)
     first = trips & dtype(1 << dtype.width - 1)  # if the count has wrapped, the counter needs its negative values too
     base = start - first * step

@@ -117,7 +117,11 @@ class ThrCopy(TiledCopy):
         vars(self).update(vars(tiled), thr_idx=tid)
 
     thr_idx: Any
-    tiled_copy = property(lambda self: self, doc="The view itself, which serves as the whole copy.")
+
+    @property
+    def tiled_copy(self) -> TiledCopy:
+        """The view itself, which serves as the whole copy."""
+        return self
 
     def partition_S(self, src: Tensor) -> Tensor:
         """The elements that this thread reads of ``src``.

@@ -107,16 +107,25 @@ class TiledMma(Composite):
         threads = composition(concat(lanes, *by_axis), right_inverse(self.thr_layout_vmnk))
         return concat(threads, concat(values, concat(*rest)))
 
-    mma_atom = property(lambda self: self._atom, doc="The atom that is repeated.")
-    tv_layout_A_tiled = property(
-        lambda self: self._tv_layout(MmaOperand.A), doc="(thread, value) to the ``(M, K)`` tile."
-    )
-    tv_layout_B_tiled = property(
-        lambda self: self._tv_layout(MmaOperand.B), doc="(thread, value) to the ``(N, K)`` tile."
-    )
-    tv_layout_C_tiled = property(
-        lambda self: self._tv_layout(MmaOperand.C), doc="(thread, value) to the ``(M, N)`` tile."
-    )
+    @property
+    def mma_atom(self) -> MmaAtom:
+        """The atom that is repeated."""
+        return self._atom
+
+    @property
+    def tv_layout_A_tiled(self) -> Layout:
+        """(thread, value) to the ``(M, K)`` tile."""
+        return self._tv_layout(MmaOperand.A)
+
+    @property
+    def tv_layout_B_tiled(self) -> Layout:
+        """(thread, value) to the ``(N, K)`` tile."""
+        return self._tv_layout(MmaOperand.B)
+
+    @property
+    def tv_layout_C_tiled(self) -> Layout:
+        """(thread, value) to the ``(M, N)`` tile."""
+        return self._tv_layout(MmaOperand.C)
 
     def _fragment(self, operand: MmaOperand, tile: _Shaped, stages: int | None) -> Tensor:
         layout = outer_layout(tile) if isinstance(tile, Tensor | Layout) else make_ordered_layout(tile, 0)
@@ -320,7 +329,11 @@ class ThrMma(TiledMma):
         vars(self).update(vars(tiled), thr_idx=tid)
 
     thr_idx: Any
-    tiled_mma = property(lambda self: self, doc="The view itself, which serves as the whole MMA.")
+
+    @property
+    def tiled_mma(self) -> TiledMma:
+        """The view itself, which serves as the whole MMA."""
+        return self
 
     def partition_A(self, a: Tensor) -> Tensor:
         """This thread's ``(V, RestM, RestK, ...)`` of the ``(M, K, ...)`` tensor ``a``."""

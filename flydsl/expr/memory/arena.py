@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ...ir import builder
 from ...ir.target import SHARED_ALIGNMENT
 from ...keywords import also_keyword
@@ -47,7 +45,7 @@ class Arena:
         return self._end
 
     @also_keyword(storable_or_int="storable_or_nbytes")
-    def allocate(self, storable_or_nbytes: type | int | Integer | IntTuple, alignment: int | None = None) -> Any:
+    def allocate(self, storable_or_nbytes: type | int | Integer | IntTuple, alignment: int | None = None) -> Storage:
         """Uninitialised ``Storage`` for a type, or for a number of bytes as an ``Array`` of ``Uint8``.
 
         ``storable_or_nbytes`` is the type or the number. ``alignment`` can only raise the type's own. A number of bytes

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, overload
 
 from ...errors import CompileError
 from ...ir import builder, types
@@ -14,10 +14,10 @@ from ...ir.types import Syntax, shaped
 from ...layout import ComposedLayout, IntTuple, Layout, Swizzle, SwizzleType, static, to_tree
 from ..annotations import IntLike, ValueLike
 from ..enum import AddressSpace, TargetAddressSpace
-from ..numeric import Boolean, Int32, Int64, Integer, NumericMeta, Uint8, scalar_type
+from ..numeric import Boolean, Int32, Int64, Integer, NumericMeta, Operand, Uint8, scalar_type
 from ..values.convert import code_of, from_code
 from ..values.structure import Leaf, NotANumber
-from ..vector import Vector, value_type
+from ..vector import Vector, VectorMeta, value_type
 
 if TYPE_CHECKING:
     from .tensor import Tensor
@@ -130,8 +130,17 @@ class Pointer(Leaf, NotANumber):
 
     _instead = "compare the element p[0], or the address fx.ptrtoint(p)"
 
-    element_type = value_type = property(lambda self: self.dtype, doc="The same as ``dtype``.")
-    memspace = property(lambda self: self.address_space, doc="The same as ``address_space``.")
+    @property
+    def value_type(self) -> NumericMeta:
+        """The same as ``dtype``."""
+        return self.dtype
+
+    element_type = value_type
+
+    @property
+    def memspace(self) -> AddressSpace:
+        """The same as ``address_space``."""
+        return self.address_space
 
     @property
     def alignment(self) -> int:
@@ -255,7 +264,11 @@ class Pointer(Leaf, NotANumber):
             attributes["fly.known_alignment"] = self._known_alignment
         return self._address(nbytes), attributes
 
-    def load(self, dtype: _ValueType | None = None) -> Any:
+    @overload
+    def load(self, dtype: VectorMeta) -> Vector: ...
+    @overload
+    def load(self, dtype: _ValueType | None = None) -> Annotated[Any, Operand]: ...
+    def load(self, dtype: _ValueType | None = None) -> Operand:
         """The bytes here as a ``dtype``: a scalar type, by default the pointer's, or a vector type.
 
         Returns:
@@ -436,7 +449,7 @@ def apply_swizzle(ptr: Pointer, swizzle: Swizzle | SwizzleType) -> Pointer:
     return dataclasses.replace(ptr, _swizzle=static(swizzle))
 
 
-def ptr_load(ptr: Pointer, result_type: _ValueType | None = None) -> Any:
+def ptr_load(ptr: Pointer, result_type: _ValueType | None = None) -> Annotated[Any, Operand]:
     """``ptr.load(result_type)``."""
     return as_pointer(ptr, "ptr_load").load(result_type)
 

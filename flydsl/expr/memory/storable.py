@@ -7,7 +7,7 @@ A type joins in by defining four class methods: ``__dsl_size_of__()``, ``__dsl_a
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
 
 from ...layout import ComposedLayout, IntTuple, Layout, to_tree
 from ..annotations import IntLike, ValueLike
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from .tensor import Tensor
 
 __all__ = ["Align", "Array", "Storage", "dsl_align_of", "dsl_size_of", "peek_from_ptr", "poke_into_ptr"]
+
+_T = TypeVar("_T")
 
 
 def type_name(kind: object) -> str:
@@ -86,7 +88,7 @@ def _bytes_at(dsl_type: type, ptr: Pointer) -> Pointer:
     return recast_iter(Uint8, as_pointer(ptr, f"a {type_name(dsl_type)} in memory")).aligned(dsl_align_of(dsl_type))
 
 
-def peek_from_ptr(dsl_type: type, ptr: Pointer) -> Any:
+def peek_from_ptr(dsl_type: type[_T], ptr: Pointer) -> _T:
     """Read a value of that type at ``ptr``, which must be aligned for it. The pointer's element type is ignored."""
     return _storable(dsl_type).__peek_from_ptr__(_bytes_at(dsl_type, ptr))
 
@@ -241,7 +243,7 @@ class Storage(Composite):
     def __init__(self, ptr: Pointer) -> None:
         vars(self)["_ptr"] = _bytes_at(_parameter(type(self), "_type", "fx.Storage[type]"), ptr)
 
-    def peek(self) -> Any:
+    def peek(self) -> Annotated[Any, object]:
         """The value that is here now. A struct is read field by field.
 
         Returns:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, overload
 
 from ...ir import builder
 from ...keywords import also_keyword
@@ -30,7 +30,7 @@ from ...layout.tree import map_tree, wrap
 from ...layout.view import outer_layout
 from ..annotations import IntLike, ValueLike
 from ..enum import AddressSpace
-from ..numeric import Boolean, Int64, NumericMeta, scalar_type
+from ..numeric import Boolean, Int64, Numeric, NumericMeta, scalar_type
 from ..values.structure import Composite, NotANumber
 from ..vector import TensorShape, Vector, VectorAlias, concatenate
 from .pointer import Pointer, natural_alignment, stored_bits
@@ -342,7 +342,7 @@ def make_identity_tensor(shape: IntTupleLike) -> Tensor:
 
 
 @also_keyword(memref="tensor")
-def get_iter(tensor: Tensor) -> Any:
+def get_iter(tensor: Tensor) -> Annotated[Any, Pointer | IntTuple]:
     """A tensor's :class:`Pointer`, or a coordinate tensor's origin.
 
     Returns:
@@ -363,7 +363,7 @@ def get_iter(tensor: Tensor) -> Any:
 
 
 @also_keyword(memref="tensor")
-def get_layout(tensor: Tensor) -> Any:
+def get_layout(tensor: Tensor) -> Layout | ComposedLayout:
     """``tensor.layout``."""
     return as_tensor(tensor, "get_layout").layout
 
@@ -373,7 +373,11 @@ def _advanced(iterator: Pointer | IntTupleLike, offset: IntTupleLike) -> Any:
     return iterator + step if isinstance(iterator, Pointer) else add_coords(to_tree(iterator), step)
 
 
-def add_offset(ptr: Pointer | IntTupleLike, offset: IntTupleLike) -> Any:
+@overload
+def add_offset(ptr: Pointer, offset: IntTupleLike) -> Pointer: ...
+@overload
+def add_offset(ptr: IntTupleLike, offset: IntTupleLike) -> IntTuple: ...
+def add_offset(ptr: Pointer | IntTupleLike, offset: IntTupleLike) -> Pointer | IntTuple:
     """Advance a pointer by elements, or a coordinate tensor's origin by a coordinate."""
     moved = _advanced(ptr, offset)
     return moved if isinstance(moved, Pointer) else IntTuple(moved)
@@ -465,7 +469,7 @@ def make_fragment_like(tensor: Tensor | Layout | ComposedLayout, dtype: NumericM
     return make_rmem_tensor(make_fragment_layout_like(outer_layout(tensor)), dtype)
 
 
-def memref_load(memref: Tensor, indices: IntTupleLike) -> Any:
+def memref_load(memref: Tensor, indices: IntTupleLike) -> Annotated[Any, Numeric | Tensor | IntTuple]:
     """``memref[indices]``."""
     return as_tensor(memref, "memref_load")[indices]
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 from ...errors import CompileError
 from ...ir import builder
 from ...isa import bits, cluster, fp8, sync, warp
 from ..enum import AddressSpace
 from ..memory.pointer import Pointer
-from ..numeric import Boolean, Float8E4M3FN, Float16, Int32, Integer, NumericMeta
+from ..numeric import Boolean, Float8E4M3FN, Float16, Int32, Integer, NumericMeta, Operand
 from ..vector import Vector, value_type
 from .operands import address_in, static_count
 
@@ -108,7 +108,9 @@ def cluster_barrier() -> None:
     cluster.ClusterBarrier()()
 
 
-def cluster_load(pointer: Pointer, block: int | Integer, dtype: NumericMeta | type[Vector] | None = None) -> Any:
+def cluster_load(
+    pointer: Pointer, block: int | Integer, dtype: NumericMeta | type[Vector] | None = None
+) -> Annotated[Any, Operand]:
     """A value read from the shared memory of another block of the cluster.
 
     Args:

@@ -9,7 +9,7 @@ from ...ir import builder
 from ...ir.builder import Value
 from ..enum import AddressSpace
 from ..memory.pointer import Pointer, recast_iter
-from ..numeric import Boolean, Int8, Operand
+from ..numeric import Boolean, Int8, Operand, OperandLike
 from ..values.structure import Composite, NotANumber
 from .value import ArithValue
 
@@ -91,7 +91,7 @@ def pointer_of(x: object, *spaces: int) -> Pointer:
     return x.pointer
 
 
-def select_pointer(condition: Operand | bool, a: LLVMPointer, b: LLVMPointer) -> LLVMPointer:
+def select_pointer(condition: OperandLike, a: LLVMPointer, b: LLVMPointer) -> LLVMPointer:
     """``a`` if ``condition`` holds, else ``b``. Descriptors should be chosen alike in the whole wave."""
     if not isinstance(b, LLVMPointer) or (space := _space_of(a.pointer)) != _space_of(b.pointer) or space == PRIVATE:
         raise TypeError(f"select needs two pointers into the same memory, and not to registers; got {a!r} and {b!r}")

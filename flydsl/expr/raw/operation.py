@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 from ...ir.source import user_site
 from ..numeric import Operand
@@ -30,14 +30,20 @@ class Operation:
         self.results, self.attributes = list(results), _Hints()
 
     @property
-    def result(self) -> Any:
+    def result(self) -> object:
         """Its one result."""
         if len(self.results) != 1:
             raise ValueError(f"this operation has {len(self.results)} results, and not one")
         return self.results[0]
 
     res = result
-    operation = opview = property(lambda self: self, doc="The operation itself.")
+
+    @property
+    def opview(self) -> Self:
+        """The operation itself."""
+        return self
+
+    operation = opview
 
 
 def builder(emit: Callable[..., object]) -> Callable[..., Any]:

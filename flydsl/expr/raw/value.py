@@ -173,8 +173,16 @@ class _Methods:
     dtype: NumericMeta
 
     type = property(type_of, doc="The MLIR type, a scalar class or a vector alias. It is never an unsigned one.")
-    is_float = property(lambda self: self.dtype.is_float, doc="Whether it holds floats.")
-    signed = property(lambda self: self.dtype.signed, doc="Whether it is signed; ``None`` if that is not known.")
+
+    @property
+    def is_float(self) -> bool:
+        """Whether it holds floats."""
+        return self.dtype.is_float
+
+    @property
+    def signed(self) -> bool | None:
+        """Whether it is signed; ``None`` if that is not known."""
+        return self.dtype.signed
 
     extf = _cast_method("extf", "A wider float,")
     truncf = _cast_method("truncf", "A narrower float,")

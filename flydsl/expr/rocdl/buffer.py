@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import Annotated, Any
 
 from ...ir import builder
 from ...ir.builder import Value
@@ -305,7 +305,7 @@ def buffer_load(
     cache_modifier: int = 0,
     soffset_bytes: IntLike | None = None,
     is_scalar: bool = False,
-) -> Any:
+) -> Annotated[Any, Operand]:
     """Read consecutive values from a buffer. Past its limit they are zeros.
 
     Args:

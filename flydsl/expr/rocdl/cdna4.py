@@ -161,7 +161,7 @@ class LDSReadTrans(CopyOp):
         recast_iter(Int32, dst._pointer_at()).store(Vector(words, None, Int32))
 
 
-def cvt_sr_f32_to_bf16(x: ValueLike, rand: ValueLike) -> Any:
+def cvt_sr_f32_to_bf16(x: ValueLike, rand: ValueLike) -> BFloat16 | Vector:
     """``x`` rounded from ``Float32`` to ``BFloat16`` stochastically: the nearer neighbour is the likelier.
 
     The high 16 of the 32 random bits in ``rand`` are added to the bits that are dropped. This is integer arithmetic on

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, overload
 
 from ...ir.builder import Value
 from ...isa import crosslane
 from ...keywords import also_keyword
-from ..numeric import Boolean, Int32, Int64, NumericMeta, Operand, as_numeric
+from ..numeric import Boolean, Int32, Int64, NumericMeta, Operand, OrScalar, V, as_numeric
 from ..nvvm.operands import static_count
 from ..raw.llvm import LLVMStruct, StructType
 from ..raw.operation import builder, operation
@@ -40,7 +40,7 @@ def _by_words(move: Callable[..., list[Value]], *values: Any) -> Any:
 
 
 @also_keyword(res="res_type")
-def readfirstlane(res_type: NumberType, src: Number) -> Any:
+def readfirstlane(res_type: NumberType, src: OrScalar[V]) -> V:
     """``src``, as ``res_type``, from the lowest active lane. The compiler then knows it to be uniform.
 
     Returns:
@@ -116,9 +116,13 @@ def _swap(row: int, x: Any, y: Any, src: Number | None) -> Any:
     return _from_words(x, (first for first, _ in pairs)), _from_words(y, (second for _, second in pairs))
 
 
+@overload
+def permlane16_swap(x: V | float, y: V | float) -> tuple[V, V]: ...
+@overload
+def permlane16_swap(x: StructType, y: Number, src: Number, fi: bool = ..., bound_control: bool = ...) -> LLVMStruct: ...
 def permlane16_swap(
     x: Number | StructType, y: Number, src: Number | None = None, fi: bool = False, bound_control: bool = False
-) -> Any:
+) -> tuple[Operand, Operand] | LLVMStruct:
     """Exchange ``x`` of lanes 16-31 and 48-63 with ``y`` of the lanes 16 below them.
 
     Both are scalars or vectors of whole 32-bit words. It needs gfx950, and the whole wave. As MLIR spells it, with a
@@ -134,9 +138,13 @@ def permlane16_swap(
     return _swap(16, x, y, src)
 
 
+@overload
+def permlane32_swap(x: V | float, y: V | float) -> tuple[V, V]: ...
+@overload
+def permlane32_swap(x: StructType, y: Number, src: Number, fi: bool = ..., bound_control: bool = ...) -> LLVMStruct: ...
 def permlane32_swap(
     x: Number | StructType, y: Number, src: Number | None = None, fi: bool = False, bound_control: bool = False
-) -> Any:
+) -> tuple[Operand, Operand] | LLVMStruct:
     """Exchange ``x`` of lanes 32-63 with ``y`` of lanes 0-31.
 
     The types, ``src``, ``fi``, ``bound_control`` and the errors are as for :func:`permlane16_swap`.

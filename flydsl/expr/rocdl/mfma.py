@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 from ...ir import builder
 from ...ir.builder import Value
@@ -104,8 +104,10 @@ def _accumulator(inputs: NumericMeta, given: NumericMeta | None) -> NumericMeta:
     return needed
 
 
-def _on_vectors(name: str, edge: int, k: int, dtype: NumericMeta | None) -> Callable[[Any, Sequence[Any]], Vector]:
-    def function(result_type: NumberType, operands: Sequence[Any]) -> Vector:
+def _on_vectors(
+    name: str, edge: int, k: int, dtype: NumericMeta | None
+) -> Callable[[NumberType, Sequence[Number]], Vector]:
+    def function(result_type: NumberType, operands: Sequence[Number]) -> Vector:
         a, b, c, *modifiers = operands
         if len(modifiers) > 3 or any(immediate(each, "a modifier") for each in modifiers):
             raise ValueError(f"{name} supports only cbsz = abid = blgp = 0, got {modifiers}")
@@ -147,7 +149,9 @@ def _is_zero(word: Number) -> bool:
 def _scaled_on_vectors(edge: int) -> Callable[..., Any]:
     name = f"mfma_scale_f32_{edge}x{edge}x{2048 // edge}_f8f6f4"
 
-    def function(result_type: NumberType, operands: Any, *rest: Number) -> Any:
+    def function(
+        result_type: NumberType, operands: Annotated[Any, Sequence[Number] | Vector], *rest: Number
+    ) -> Vector | Operation:
         if rest:  # MLIR's own spelling
             return Operation([function(result_type, [operands, *rest])])
         if len(operands) != 9:

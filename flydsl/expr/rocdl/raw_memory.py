@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 from ...isa.buffer import BufferAtomicAdd, BufferLoadToLds, Trap
 from ...isa.wave import ReadTransposed
@@ -115,7 +115,7 @@ def raw_ptr_buffer_atomic_fadd(
     return data._holding(BufferAtomicAdd(4, 4, place._cache, data._ir().type)(data._ir(), *place._place())[0])
 
 
-def raw_buffer_atomic_fadd(*operands: Any, aux: object = None) -> Operand:
+def raw_buffer_atomic_fadd(*operands: Annotated[Any, Number | NumberType], aux: object = None) -> Operand:
     """:func:`raw_ptr_buffer_atomic_fadd` with the descriptor as four ``i32``. The result's type may come first."""
     vdata, words, *rest = operands[isinstance(operands[0], NumericMeta | VectorMeta) :]
     return raw_ptr_buffer_atomic_fadd(vdata, buffer_of_words(words), *rest, *([] if aux is None else [aux]))

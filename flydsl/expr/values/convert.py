@@ -270,6 +270,7 @@ def _narrow_by_cvt(x: n.Operand, dtype: n.NumericMeta, format: str) -> Any:
 
     The limits are the ties above the largest values, which go to even.
     """
+    bits: Any
     form, size, bits = _format(dtype), abs(x), x.bitcast(n.Int32)
     if format == "e4m3":  # it overflows to NaN, of which it has only one
         size, mask = (size <= 464.0).select(size, math.nan), 0x80

@@ -63,7 +63,7 @@ def is_untyped(x: object) -> bool:
     return isinstance(x, int | float) or double_of(x) is not None
 
 
-def keep_double(result: n.Operand, compute: Callable[..., n.Numeric], *operands: object) -> Any:
+def keep_double(result: n.Operand, compute: Callable[..., Any], *operands: object) -> Any:
     """``result``, which was computed from ``operands``. If they stand for Python's numbers, so does it."""
     if type(result) is n.Float32 and all(map(is_untyped, operands)):
         result._double = compute(*map(n.Float64, operands))
@@ -102,7 +102,7 @@ def binary(name: str, left: n.OperandLike, right: n.OperandLike) -> Any:
         dtype = n.Int32
     if name == "truediv" and dtype.is_integer:
         dtype = n.Float32 if dtype.width <= 32 else n.Float64
-    divisor = right.value if isinstance(right, n.Numeric) and right.is_static() else right
+    divisor: Any = right.value if isinstance(right, n.Numeric) and right.is_static() else right
     if dtype.is_integer and not isinstance(divisor, n.Operand):
         if name in ("lshift", "rshift") and divisor < 0:
             raise ValueError(f"a shift count cannot be negative, got {divisor}")

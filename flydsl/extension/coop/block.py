@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from ... import compiler as flyc
 from ... import expr as fx
-from ...expr.numeric import Integer, Numeric, NumericMeta, scalar_type
+from ...expr.numeric import Integer, Numeric, NumericMeta, V, scalar_type
 from ...expr.vector import Vector
 from ...ir import builder
 from ...ir.target import MAX_BLOCK_THREADS
@@ -147,7 +147,7 @@ class BlockReduce(_Collective):
 
     _algorithms = BlockReduceAlgorithm.WARP_REDUCTIONS, BlockReduceAlgorithm.RAKING
 
-    def __call__(self, value: Value, op: Op, *, storage: fx.Struct) -> Any:
+    def __call__(self, value: Value, op: Op, *, storage: fx.Struct) -> Numeric:
         thread, slots = self._thread(), self._slots_of(storage)
         total = functools.reduce(combiner(op), self._items(value))
         if self.num_warps > 1 and self.algorithm is BlockReduceAlgorithm.RAKING:
@@ -183,7 +183,9 @@ class BlockScan(_Collective):
 
     _algorithms = (BlockScanAlgorithm.WARP_SCANS,)
 
-    def inclusive(self, value: Value, op: Op, *, storage: fx.Struct, init: Numeric | float | None = None) -> Any:
+    def inclusive(
+        self, value: V | Numeric | float, op: Op, *, storage: fx.Struct, init: Numeric | float | None = None
+    ) -> V:
         """Each item, combined with all before it. Every thread of the block must call it.
 
         Args:
@@ -201,7 +203,9 @@ class BlockScan(_Collective):
         """
         return self.inclusive_with_aggregate(value, op, storage=storage, init=init)[0]
 
-    def exclusive(self, value: Value, op: Op, *, storage: fx.Struct, init: Numeric | float | None = None) -> Any:
+    def exclusive(
+        self, value: V | Numeric | float, op: Op, *, storage: fx.Struct, init: Numeric | float | None = None
+    ) -> V:
         """For each item, all before it combined. The first gets ``init``, or the identity of ``op``.
 
         ``value``, ``storage`` and the errors are as for :meth:`inclusive`.
@@ -212,8 +216,8 @@ class BlockScan(_Collective):
         return self.exclusive_with_aggregate(value, op, storage=storage, init=init)[0]
 
     def inclusive_with_aggregate(
-        self, value: Value, op: Op, *, storage: fx.Struct, init: Numeric | float | None = None
-    ) -> tuple[Any, Any]:
+        self, value: V | Numeric | float, op: Op, *, storage: fx.Struct, init: Numeric | float | None = None
+    ) -> tuple[V, Numeric]:
         """:meth:`inclusive`, with the same ``value``, ``op``, ``storage`` and ``init``, and the block's total too.
 
         Returns:
@@ -223,8 +227,8 @@ class BlockScan(_Collective):
         return self._shaped(prefixes[1:], value), aggregate
 
     def exclusive_with_aggregate(
-        self, value: Value, op: Op, *, storage: fx.Struct, init: Numeric | float | None = None
-    ) -> tuple[Any, Any]:
+        self, value: V | Numeric | float, op: Op, *, storage: fx.Struct, init: Numeric | float | None = None
+    ) -> tuple[V, Numeric]:
         """:meth:`exclusive`, with the same ``value``, ``op``, ``storage`` and ``init``, and the block's total too.
 
         Returns:

@@ -7,15 +7,14 @@ from typing import Any
 
 from ... import expr as fx
 from ...expr.enum import ReductionOp
-from ...expr.numeric import Numeric, NumericMeta
+from ...expr.numeric import Numeric, NumericMeta, Operand, V
 from ...expr.vector import Vector
 
 Op = ReductionOp | str
-Traced = Numeric | Vector
-Value = Traced | float
+Value = Operand | float
 
 
-def combiner(op: Op) -> Callable[[Traced, Traced], Any]:
+def combiner(op: Op) -> Callable[[Operand, Operand], Any]:
     functions: dict[str, Any] = {"add": operator.add, "mul": operator.mul, "max": fx.max, "min": fx.min}
     return functions[ReductionOp(op)]
 
@@ -40,7 +39,7 @@ def _distances(width: int) -> list[int]:
     return [1 << step for step in range(width.bit_length() - 1)]
 
 
-def warp_reduce(value: Value, op: Op, *, width: int | None = None) -> Any:
+def warp_reduce(value: V | float, op: Op, *, width: int | None = None) -> V:
     """Combine one value from each lane of the warp. The whole warp must call it.
 
     Args:
@@ -73,8 +72,8 @@ def warp_reduce(value: Value, op: Op, *, width: int | None = None) -> Any:
 
 
 def warp_scan_with_aggregate(
-    value: Value, op: Op, *, width: int | None = None, init: Value | None = None
-) -> tuple[Any, Any, Any]:
+    value: V | float, op: Op, *, width: int | None = None, init: Value | None = None
+) -> tuple[V, V, V]:
     """Both prefix scans and the total: the group's values combined up to this lane, before it, and in all.
 
     Both scans start from ``init``, or else from the identity of ``op``. The aggregate leaves ``init`` out. ``value``,
@@ -88,7 +87,7 @@ def warp_scan_with_aggregate(
     return _from(init, op, inclusive), _exclusive(inclusive, op, width, init), aggregate
 
 
-def warp_scan(value: Value, op: Op, *, width: int | None = None, init: Value | None = None) -> tuple[Any, Any]:
+def warp_scan(value: V | float, op: Op, *, width: int | None = None, init: Value | None = None) -> tuple[V, V]:
     """Both prefix scans of a warp: the group's values combined up to this lane, and before it.
 
     Both scans start from ``init``. ``value``, ``op``, ``width`` and the errors are as for :func:`warp_reduce`.
@@ -100,7 +99,7 @@ def warp_scan(value: Value, op: Op, *, width: int | None = None, init: Value | N
     return _from(init, op, inclusive), _exclusive(inclusive, op, width, init)
 
 
-def warp_inclusive_scan(value: Value, op: Op, *, width: int | None = None, init: Value | None = None) -> Any:
+def warp_inclusive_scan(value: V | float, op: Op, *, width: int | None = None, init: Value | None = None) -> V:
     """The prefix scan of a warp: ``init`` and the group's values up to this lane's, combined.
 
     ``value``, ``op``, ``width`` and the errors are as for :func:`warp_reduce`.
@@ -122,7 +121,7 @@ def warp_inclusive_scan(value: Value, op: Op, *, width: int | None = None, init:
     return _from(init, op, _prefixes(value, op, width)[0])
 
 
-def warp_exclusive_scan(value: Value, op: Op, *, width: int | None = None, init: Value | None = None) -> Any:
+def warp_exclusive_scan(value: V | float, op: Op, *, width: int | None = None, init: Value | None = None) -> V:
     """``init`` and the group's values before this lane's, combined. The first lane gets ``init``, or the identity.
 
     ``value``, ``op``, ``width`` and the errors are as for :func:`warp_reduce`.
@@ -134,7 +133,7 @@ def warp_exclusive_scan(value: Value, op: Op, *, width: int | None = None, init:
     return _exclusive(inclusive, op, width, init)
 
 
-def _prefixes(value: Value, op: Op, width: int | None) -> tuple[Traced, int]:
+def _prefixes(value: V | float, op: Op, width: int | None) -> tuple[V, int]:
     value, combine, width = fx.as_numeric(value), combiner(op), _group_width(width)
     position = fx.lane_id() % width
     for distance in _distances(width):
@@ -142,14 +141,14 @@ def _prefixes(value: Value, op: Op, width: int | None) -> tuple[Traced, int]:
     return value, width
 
 
-def _like(value: Traced, init: Value) -> Traced:
+def _like(value: Operand, init: Value) -> Operand:
     return init.to(value.dtype) if isinstance(init, Vector) else value.dtype(init)
 
 
-def _from(init: Value | None, op: Op, value: Traced) -> Traced:
+def _from(init: Value | None, op: Op, value: V) -> V:
     return value if init is None else combiner(op)(_like(value, init), value)
 
 
-def _exclusive(inclusive: Traced, op: Op, width: int, init: Value | None) -> Traced:
+def _exclusive(inclusive: V, op: Op, width: int, init: Value | None) -> V:
     first = identity(op, inclusive.dtype) if init is None else _like(inclusive, init)
     return (fx.lane_id() % width == 0).select(first, _from(init, op, fx.shuffle_up(inclusive, 1, width)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 
@@ -34,7 +34,7 @@ def prefill_attention(
     return_lse: bool = False,
     out: torch.Tensor | None = None,
     config: PrefillConfig | None = None,
-) -> Any:
+) -> Annotated[Any, torch.Tensor | tuple[torch.Tensor, torch.Tensor]]:
     """``softmax(scale * q @ k.T) @ v`` for any number of queries a request, which are the last of its tokens.
 
     Lengths, offsets and tables are int32 or int64, on the device. There is no gradient: a backward pass raises.

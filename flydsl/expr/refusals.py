@@ -1,7 +1,7 @@
-"""Errors that plain Python would not raise, and warnings about the program being traced.
+"""Errors and warnings about the program being traced.
 
-A handler that catches such an error is compiled in place of the code that Python would have run, so none is caught in
-silence.
+A handler that catches an error which plain Python would not raise is compiled in place of the code that Python would
+have run, so none is caught in silence.
 """
 
 from __future__ import annotations
@@ -13,7 +13,14 @@ from typing import TypeVar
 from ..ir import builder
 from ..ir.source import Site, is_users, user_site
 
+_T = TypeVar("_T")
 _E = TypeVar("_E", bound=Exception)
+
+
+def as_kind(x: object, kind: type[_T], what: str) -> _T:
+    if not isinstance(x, kind):
+        raise TypeError(f"{what} needs a {kind.__name__}, got {x!r}")
+    return x
 
 
 def warn(message: str, site: Site | None = None) -> None:

@@ -137,12 +137,12 @@ class Vector(Operand):
     @staticmethod
     def filled_like(template: Vector, fill_value: float | Operand, dtype: NumericMeta | None = None) -> Vector:
         """A vector of ``fill_value``, with the shape of ``template``, and its type unless ``dtype`` is given."""
-        return full_like(template, fill_value, dtype)
+        return filled_as(template, fill_value, dtype, "filled_like(template=...)")
 
     @staticmethod
     def zeros_like(template: Vector, dtype: NumericMeta | None = None) -> Vector:
         """A vector of zeros, with the shape of ``template``, and its type unless ``dtype`` is given."""
-        return zeros_like(template, dtype)
+        return filled_as(template, 0, dtype, "zeros_like(template=...)")
 
     @staticmethod
     def from_elements(elements: Iterable[n.OperandLike], dtype: NumericMeta | None = None) -> Vector:
@@ -177,14 +177,14 @@ class Vector(Operand):
     @staticmethod
     def load(result_type: type, memref: Tensor, indices: Sequence[IntTupleLike]) -> Vector:
         """Consecutive elements of the tensor ``memref``, from the coordinate ``indices`` on, as a ``result_type``."""
-        return memref._pointer_at(tuple(indices)).load(result_type)
+        return as_memref(memref, "Vector.load(memref=...)")._pointer_at(tuple(indices)).load(result_type)
 
     def store(self, memref: Tensor, indices: Sequence[IntTupleLike], *, alignment: int | None = None) -> None:
         """Write the lanes to consecutive elements of the tensor ``memref``, from the coordinate ``indices`` on.
 
         ``alignment`` promises that the address is a multiple of so many bytes.
         """
-        pointer = memref._pointer_at(tuple(indices))
+        pointer = as_memref(memref, "Vector.store(memref=...)")._pointer_at(tuple(indices))
         (pointer.aligned(alignment) if alignment else pointer).store(self)
 
     @property
@@ -458,6 +458,12 @@ class Vector(Operand):
         return [self._gather(each.ravel(order), shape) for each in lanes]
 
 
+def as_memref(x: Tensor, what: str) -> Tensor:
+    if not hasattr(x, "_pointer_at"):  # MLIR's own memrefs have it too
+        raise TypeError(f"{what} needs a tensor, got {x!r}")
+    return x
+
+
 def _lanes_along(shape: tuple[Any, ...], axis: int) -> tuple[np.ndarray, Literal["C", "F"]]:
     """The numbers of the lanes, with an axis for each top-level mode and ``axis`` first; and how they are counted."""
     sizes = [product(mode) for mode in shape]
@@ -564,24 +570,30 @@ def full(shape: IntTupleLike, fill_value: n.OperandLike, dtype: NumericMeta) -> 
     return Vector.filled(shape, fill_value, dtype)
 
 
+def filled_as(a: Vector | Tensor, value: n.OperandLike, dtype: NumericMeta | None, what: str) -> Vector:
+    if not hasattr(a, "shape") or not (dtype or hasattr(a, "dtype")):
+        raise TypeError(f"{what} needs a vector or a tensor, got {a!r}")
+    return Vector.filled(a.shape, value, dtype or a.dtype)
+
+
 def full_like(a: Vector | Tensor, fill_value: n.OperandLike, dtype: NumericMeta | None = None) -> Vector:
     """A vector of ``fill_value``, with the shape of ``a``, and its type unless ``dtype`` is given."""
-    return Vector.filled(a.shape, fill_value, dtype or a.dtype)
+    return filled_as(a, fill_value, dtype, "full_like(a=...)")
 
 
 def zeros_like(a: Vector | Tensor, dtype: NumericMeta | None = None) -> Vector:
     """A vector of zeros, with the shape of ``a``, and its type unless ``dtype`` is given."""
-    return full_like(a, 0, dtype)
+    return filled_as(a, 0, dtype, "zeros_like(a=...)")
 
 
 def ones_like(a: Vector | Tensor, dtype: NumericMeta | None = None) -> Vector:
     """A vector of ones, with the shape of ``a``, and its type unless ``dtype`` is given."""
-    return full_like(a, 1, dtype)
+    return filled_as(a, 1, dtype, "ones_like(a=...)")
 
 
 def empty_like(a: Vector | Tensor, dtype: NumericMeta | None = None) -> Vector:
     """A vector of zeros, as from :func:`zeros_like` with ``a`` and ``dtype``: a vector is never uninitialised."""
-    return full_like(a, 0, dtype)
+    return filled_as(a, 0, dtype, "empty_like(a=...)")
 
 
 # Float32x4 and its kin: powers of two up to 256 bits, or 128 for elements of a byte or less.

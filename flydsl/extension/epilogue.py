@@ -8,6 +8,8 @@ from collections.abc import Callable
 from .. import compiler as flyc
 from .. import expr as fx
 from ..expr import nvvm
+from ..expr.memory.tensor import as_tensor
+from ..expr.refusals import as_kind
 
 __all__ = ["TmaEpilogue", "store_masked"]
 
@@ -52,7 +54,7 @@ class TmaEpilogue:
             raise ValueError(f"TmaEpilogue needs a thread's slice of a tiled MMA of Wgmma atoms, got {mma!r}")
         if buffers < 2:
             raise ValueError(f"TmaEpilogue needs at least 2 buffers, got {buffers}")
-        self._atom, self._mma = atom, mma
+        self._atom, self._mma = as_kind(atom, nvvm.TmaAtom, "TmaEpilogue(atom=...)"), mma
         self._barrier, self._thread = first_barrier + fx.thread_idx.x // _WARPGROUP, mma.thr_idx % _WARPGROUP
         if storage is None:
             nbytes = buffers * atom.nbytes * int(fx.size(mma.thr_layout_vmnk)) // _WARPGROUP
@@ -81,7 +83,8 @@ class TmaEpilogue:
         """
         if any(isinstance(mode, fx.Layout) for mode in self._mma.permutation_mnk.unpack()[:2]):
             raise ValueError(f"TmaEpilogue needs an MMA that does not permute rows or columns, got {self._mma!r}")
-        fragments, tCgC = acc if isinstance(acc, tuple) else (acc,), self._mma.partition_C(tile)
+        fragments = [as_tensor(each, "store(acc=...)") for each in (acc if isinstance(acc, tuple) else [acc])]
+        tCgC = self._mma.partition_C(tile)
         if len(fragments) != 1 and function is None:
             raise ValueError(f"{len(fragments)} accumulators need a function that makes one vector of them")
         if any(_extents(x) != _extents(tCgC) for x in fragments) or _extents(tCgC)[0] % (self._columns // 2):
@@ -184,7 +187,7 @@ def store_masked(values: fx.Vector, out: fx.Tensor, coords: fx.Tensor) -> None:
         With ``cC = fx.local_tile(fx.make_identity_tensor(c.shape), (128, 256), (m, n))``, it is
         ``store_masked(acc.load(), c, mma.partition_C(cC))``.
     """
-    rows, columns = out.shape.unpack()
+    rows, columns = as_tensor(out, "store_masked(out=...)").shape.unpack()
     if len(values) != int(fx.size(coords)):
         raise ValueError(f"there are {fx.size(coords).text} coordinates, but {len(values)} values")
     for coord, value in zip(coords, values, strict=True):

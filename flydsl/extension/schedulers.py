@@ -18,6 +18,8 @@ from typing import NamedTuple
 
 from .. import compiler as flyc
 from .. import expr as fx
+from ..expr.memory.tensor import as_tensor
+from ..expr.refusals import as_kind
 
 __all__ = ["GroupedScheduler", "GroupedWork", "PersistentScheduler", "StreamKScheduler", "StreamKWork", "Work"]
 
@@ -90,7 +92,7 @@ class PersistentScheduler(NamedTuple):
 
     def next(self, work: Work) -> Work:
         """This block's tile after ``work``."""
-        return self._work(work.number + fx.grid_dim.x)
+        return self._work(as_kind(work, Work, "next(work=...)").number + fx.grid_dim.x)
 
 
 class GroupedWork(NamedTuple):
@@ -157,6 +159,7 @@ class GroupedScheduler(NamedTuple):
 
     def next(self, work: GroupedWork) -> GroupedWork:
         """This block's tile after ``work``."""
+        work = as_kind(work, GroupedWork, "next(work=...)")
         return self._work(work.number + fx.grid_dim.x, work.group, work.group_start)
 
 
@@ -238,7 +241,7 @@ class StreamKScheduler(NamedTuple):
     @flyc.jit
     def next(self, work: StreamKWork) -> StreamKWork:
         """This block's part after ``work``."""
-        if work.number < self._split_tiles:
+        if as_kind(work, StreamKWork, "next(work=...)").number < self._split_tiles:
             return self._from_step(fx.Int32((work.number + 1) * self.k_tiles))
         return self._part(work.number + fx.grid_dim.x, 0, self.k_tiles)
 
@@ -261,7 +264,8 @@ class StreamKScheduler(NamedTuple):
         Raises:
             TypeError: if ``partials`` is not of the accumulator's type. A workspace that is too small stops the kernel.
         """
-        if self.partials.dtype is not acc.dtype:
+        work, mma = as_kind(work, StreamKWork, "reduce(work=...)"), as_kind(mma, fx.ThrMma, "reduce(mma=...)")
+        if self.partials.dtype is not as_tensor(acc, "reduce(acc=...)").dtype:
             raise TypeError(f"partials must be of {acc.dtype.__name__}, like the accumulator; got {self.partials}")
         thread, threads, values = mma.thr_idx, int(fx.size(mma.thr_layout_vmnk)), int(fx.size(acc))
         slots, room = self.partials.shape.unpack()

@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from .. import expr as fx
+from ..expr.memory.tensor import as_tensor
 from ..expr.numeric import Operand
+from ..expr.refusals import as_kind
 
 __all__ = ["OnlineSoftmax", "SoftmaxState"]
 
@@ -97,7 +99,7 @@ class SoftmaxState(NamedTuple, Generic[_Rows]):
         Raises:
             ValueError: if their scales differ.
         """
-        if self.scale != other.scale:
+        if self.scale != as_kind(other, SoftmaxState, "merge(other=...)").scale:
             raise ValueError(f"only states of one scale can be merged, got {self.scale} and {other.scale}")
         state, mine = self.rebase(other.row_max)
         theirs = state.weight(other.row_max)
@@ -145,8 +147,8 @@ class OnlineSoftmax:
     def __init__(
         self, qk: fx.TiledMma, pv: fx.TiledMma, rows: int, scale: float | fx.Float = 1.0, *, axis: int = 1
     ) -> None:
-        held = _rows_held(qk, rows, axis)
-        if held != _rows_held(pv, rows, axis):
+        held = _rows_held(as_kind(qk, fx.TiledMma, "OnlineSoftmax(qk=...)"), rows, axis)
+        if held != _rows_held(as_kind(pv, fx.TiledMma, "OnlineSoftmax(pv=...)"), rows, axis):
             raise ValueError(f"the MMAs of a softmax must give each thread the same rows, but {qk} and {pv} do not")
         if fx.Float32(scale).is_static() and not scale > 0:
             raise ValueError(f"a softmax's scale must be positive, got {scale}")
@@ -169,7 +171,7 @@ class OnlineSoftmax:
             ValueError: if they have another number of rows than this softmax.
         """
         qk, axis = self._qk, self._axis
-        if scores.dtype is not fx.Float32:
+        if as_tensor(scores, "update(scores=...)").dtype is not fx.Float32:
             raise TypeError(f"a softmax's scores are Float32, got {scores}")
         maximum = qk.reduce_C(scores, "max", axis) * self._scale
         if len(maximum) != fx.size(self.row_max):
@@ -184,6 +186,7 @@ class OnlineSoftmax:
 
     def rescale(self, acc: fx.Tensor, factors: fx.Vector) -> None:
         """Multiply this thread's rows of ``acc``, the second MMA's accumulator, by ``factors`` from :meth:`update`."""
+        acc = as_tensor(acc, "OnlineSoftmax's acc")
         acc.store(acc.load() * self._pv.broadcast_C(factors, acc, self._axis))
 
     def state(self) -> SoftmaxState[fx.Vector]:

@@ -32,6 +32,8 @@ class _Ordered(Instruction):
         return self.scope.removesuffix("one-as").removesuffix("-")
 
     def check(self, target: GPUTarget) -> None:
+        if not isinstance(self.scope, str):
+            raise TypeError(f"syncscope needs one of fx.SyncScope's members, got {self.scope!r}")
         if self._scope not in _SCOPES:
             raise ValueError(f"a sync scope is one of fx.SyncScope's members, got {self.scope!r}")
         if self._scope == "cluster":

@@ -63,4 +63,6 @@ class Atom(Composite):
 
 def atom_set_value(atom: _Atom, field: str, value: object) -> _Atom:
     """``atom.set_value(field, value)``."""
+    if not isinstance(atom, Atom):
+        raise TypeError(f"atom_set_value(atom=...) needs a CopyAtom or an MmaAtom, got {atom!r}")
     return atom.set_value(field, value)

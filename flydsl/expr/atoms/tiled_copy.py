@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...keywords import also_keyword
 from ...layout import (
+    IntTuple,
     IntTupleLike,
     Layout,
     Tile,
@@ -27,6 +28,7 @@ from ...layout import (
 from ...layout.tree import wrap
 from ...layout.view import transform
 from ..memory.tensor import Tensor, as_tensor
+from ..refusals import as_kind
 from ..values.structure import Composite
 from .copy_atom import CopyAtom
 
@@ -205,6 +207,12 @@ def make_tiled_copy_tv(atom: CopyAtom, thr_layout: Layout, val_layout: Layout) -
     return make_tiled_copy(atom, layout_tv, tile)
 
 
+def _tile_of(tiled_mma: TiledMma, what: str) -> IntTuple:
+    from .tiled_mma import TiledMma
+
+    return as_kind(tiled_mma, TiledMma, f"{what}(tiled_mma=...)").tile_size_mnk
+
+
 def make_tiled_copy_A(copy_atom: CopyAtom, tiled_mma: TiledMma) -> TiledCopy:
     """The tiled copy of ``copy_atom`` that gives each thread its part of the ``(M, K)`` operand of ``tiled_mma``.
 
@@ -222,7 +230,7 @@ def make_tiled_copy_A(copy_atom: CopyAtom, tiled_mma: TiledMma) -> TiledCopy:
         >>> load.get_slice(17).partition_S(fx.make_identity_tensor((32, 16)))[0]  # the row that this lane names
         IntTuple<(1,8)>
     """
-    m, _, k = tiled_mma.tile_size_mnk
+    m, _, k = _tile_of(tiled_mma, "make_tiled_copy_A")
     return make_tiled_copy(copy_atom, tiled_mma.tv_layout_A_tiled, (m, k))
 
 
@@ -231,7 +239,7 @@ def make_tiled_copy_B(copy_atom: CopyAtom, tiled_mma: TiledMma) -> TiledCopy:
 
     Its use and its errors are as for :func:`make_tiled_copy_A`.
     """
-    _, n, k = tiled_mma.tile_size_mnk
+    _, n, k = _tile_of(tiled_mma, "make_tiled_copy_B")
     return make_tiled_copy(copy_atom, tiled_mma.tv_layout_B_tiled, (n, k))
 
 
@@ -240,22 +248,24 @@ def make_tiled_copy_C(copy_atom: CopyAtom, tiled_mma: TiledMma) -> TiledCopy:
 
     Its use and its errors are as for :func:`make_tiled_copy_A`.
     """
-    m, n, _ = tiled_mma.tile_size_mnk
+    m, n, _ = _tile_of(tiled_mma, "make_tiled_copy_C")
     return make_tiled_copy(copy_atom, tiled_mma.tv_layout_C_tiled, (m, n))
 
 
 @also_keyword(thr_int_tuple="thr")
 def tiled_copy_partition_src(tiled_copy: TiledCopy, src: Tensor, thr: IntTupleLike) -> Tensor:
     """``tiled_copy.get_slice(thr).partition_S(src)``."""
+    tiled_copy = as_kind(tiled_copy, TiledCopy, "tiled_copy_partition_src(tiled_copy=...)")
     return tiled_copy.get_slice(thr).partition_S(src)
 
 
 @also_keyword(thr_int_tuple="thr")
 def tiled_copy_partition_dst(tiled_copy: TiledCopy, dst: Tensor, thr: IntTupleLike) -> Tensor:
     """``tiled_copy.get_slice(thr).partition_D(dst)``."""
+    tiled_copy = as_kind(tiled_copy, TiledCopy, "tiled_copy_partition_dst(tiled_copy=...)")
     return tiled_copy.get_slice(thr).partition_D(dst)
 
 
 def tiled_copy_retile(tiled_copy: TiledCopy, t: Tensor) -> Tensor:
     """:meth:`ThrCopy.retile`, which is the same for every thread."""
-    return tiled_copy._retile(t)
+    return as_kind(tiled_copy, TiledCopy, "tiled_copy_retile(tiled_copy=...)")._retile(t)

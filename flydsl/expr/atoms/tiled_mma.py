@@ -36,6 +36,7 @@ from ..enum import MmaOperand, ReductionOp
 from ..gpu import num_warp_threads, shuffle_xor
 from ..memory.tensor import Tensor, as_tensor, make_rmem_tensor, make_view
 from ..numeric import Numeric
+from ..refusals import as_kind
 from ..values.structure import Composite
 from ..vector import TensorShape, Vector, combiner
 from .mma_atom import MmaAtom
@@ -194,8 +195,11 @@ class TiledMma(Composite):
             A value of the type and the shape of ``value``.
 
         Raises:
+            TypeError: if ``value`` is a Python number, or no number at all.
             ValueError: if those threads are in several warps, or the atoms split K and so hold partial sums.
         """
+        if not isinstance(value, Numeric | Vector):
+            raise TypeError(f"reduce_lanes(value=...) needs a typed scalar or a vector, got {value!r}")
         name = "MN"[_checked_axis(axis)]
         if self._counts[2] > 1:
             raise ValueError(f"the atoms of {self} split K, so its accumulators are partial sums: add them up first")
@@ -274,7 +278,8 @@ class TiledMma(Composite):
         return self._as_operand(MmaOperand.B, acc, source or self)
 
     def _as_operand(self, operand: MmaOperand, acc: Tensor, source: TiledMma) -> Tensor:
-        layout = source._accumulator(acc, f"as_operand_{operand.name}")
+        what = f"as_operand_{operand.name}"
+        layout = as_kind(source, TiledMma, f"{what}(source=...)")._accumulator(acc, what)
         if source._counts[2] > 1:
             raise ValueError(f"the atoms of {source} split K, so its accumulators are partial sums: add them up first")
         tile = make_layout([size(layout[1 + i]) * source._atom._op._shape[i] * source._counts[i] for i in (0, 1)])
@@ -399,11 +404,13 @@ def make_tiled_mma(
 
 def tiled_mma_partition(operand_id: MmaOperand, tiled_mma: TiledMma, t: Tensor, coord: IntTupleLike) -> Tensor:
     """The part of operand ``t`` that the thread ``coord`` holds."""
+    tiled_mma = as_kind(tiled_mma, TiledMma, "tiled_mma_partition(tiled_mma=...)")
     return tiled_mma._partition(MmaOperand(operand_id), t, *flatten(IntTuple(coord).tree))
 
 
 def tiled_mma_partition_shape(operand_id: MmaOperand, tiled_mma: TiledMma, shape: IntTupleLike) -> IntTuple:
     """The shape of a thread's part of an operand of this shape."""
+    tiled_mma = as_kind(tiled_mma, TiledMma, "tiled_mma_partition_shape(tiled_mma=...)")
     return tiled_mma._arranged(MmaOperand(operand_id), make_ordered_layout(shape, 0))[1].shape
 
 
@@ -411,4 +418,5 @@ def mma_make_fragment(
     operand_id: MmaOperand, tiled_mma: TiledMma, input: _Shaped, *, stages: int | None = None
 ) -> Tensor:
     """``make_fragment_A``, ``_B`` or ``_C``, by operand."""
+    tiled_mma = as_kind(tiled_mma, TiledMma, "mma_make_fragment(tiled_mma=...)")
     return tiled_mma._fragment(MmaOperand(operand_id), input, stages)

@@ -9,7 +9,7 @@ from ...errors import CompileError
 from ...ir import builder
 from ...isa import bits, cluster, fp8, sync, warp
 from ..enum import AddressSpace
-from ..memory.pointer import Pointer
+from ..memory.pointer import Pointer, as_pointer
 from ..numeric import Boolean, Float8E4M3FN, Float16, Int32, Integer, NumericMeta, Operand
 from ..vector import Vector, value_type
 from .operands import address_in, static_count
@@ -124,7 +124,7 @@ def cluster_load(
     Raises:
         TypeError: unless the type has 4, 8 or 16 bytes. The address must be aligned to that.
     """
-    element, lanes = value_type(dtype or pointer.dtype)
+    element, lanes = value_type(dtype or as_pointer(pointer, "cluster_load(pointer=...)").dtype)
     if element.width * (lanes or 1) not in (32, 64, 128):
         raise TypeError(f"cluster_load reads 4, 8 or 16 bytes, got {lanes or 1} x {element.__name__}")
     (remote,) = cluster.MapShared()(address_in(AddressSpace.Shared, pointer, "cluster_load"), Int32(block)._ir())

@@ -12,6 +12,7 @@ from ..gpu import barrier, thread_idx
 from ..memory.pointer import Pointer, recast_iter
 from ..memory.shared_memory import make_smem_tensor
 from ..numeric import Int32, Int64, Integer, Numeric, Uint32
+from ..refusals import as_kind
 from ..values.structure import Composite
 from .hardware import cluster_barrier
 from .operands import address_in, static_count
@@ -139,6 +140,10 @@ class PipelineState(NamedTuple):
     phase: int | Integer = 0
 
 
+def _stage(state: PipelineState, method: str) -> int | Integer:
+    return as_kind(state, PipelineState, f"Pipeline.{method}(state=...)").stage
+
+
 class Pipeline(Composite):
     """The barriers of a multistage pipeline between a producer and its consumers: a full and an empty one for each
     stage.
@@ -186,7 +191,7 @@ class Pipeline(Composite):
 
     def next(self, state: PipelineState) -> PipelineState:
         """The position after ``state``."""
-        stage = Int32(state.stage) + 1
+        stage = Int32(_stage(state, "next")) + 1
         wraps = stage == self.stages
         return PipelineState(wraps.select(0, stage), Int32(state.phase) ^ wraps)
 
@@ -197,22 +202,22 @@ class Pipeline(Composite):
         yet to arrive: by :meth:`commit` after :class:`CpAsync` copies, or by the barrier's ``arrive`` after ordinary
         stores.
         """
-        self._empty[state.stage].wait(state.phase ^ 1)
+        self._empty[_stage(state, "acquire")].wait(state.phase ^ 1)
         if nbytes is not None:
             self._full[state.stage].arrive(expect_bytes=nbytes)
         return self._full[state.stage]
 
     def commit(self, state: PipelineState) -> None:
         """Say that this producer's part of the stage at ``state`` is full once its :class:`CpAsync` copies land."""
-        cp_async_mbarrier_arrive(self._full[state.stage], noinc=True)
+        cp_async_mbarrier_arrive(self._full[_stage(state, "commit")], noinc=True)
 
     def wait(self, state: PipelineState) -> None:
         """In each consumer, wait until the stage at ``state`` is full."""
-        self._full[state.stage].wait(state.phase)
+        self._full[_stage(state, "wait")].wait(state.phase)
 
     def release(self, state: PipelineState, *, block: int | Integer | None = None) -> None:
         """Tell this block's producer, or that of another ``block``, that this consumer has read the stage at ``state``.
 
         It costs no fence, and so publishes none of this thread's writes to another block.
         """
-        self._empty[state.stage].arrive(block=block, scope=SyncScope.Workgroup)
+        self._empty[_stage(state, "release")].arrive(block=block, scope=SyncScope.Workgroup)

@@ -221,7 +221,7 @@ class TmaAtom(CopyAtom):
 
     def prefetch(self, box: Tensor | None = None) -> None:
         """Start bringing a ``box`` into L2, or with no box the atom's descriptor into its cache."""
-        for origin in [[]] if box is None else self._op.origins(box):
+        for origin in [[]] if box is None else self._op.origins(as_tensor(box, "prefetch(box=...)")):
             tma.TmaPrefetch()(self._op._map._ir(), *origin)
 
 

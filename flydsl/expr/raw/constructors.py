@@ -22,6 +22,10 @@ def memref_alloca(memref_type: TensorType, layout: Layout | ComposedLayout) -> T
     Raises:
         ValueError: the type is not in registers, or has another layout.
     """
+    if not isinstance(memref_type, TensorType):
+        raise TypeError(f"memref_alloca(memref_type=...) needs a type from MemRefType.get, got {memref_type!r}")
+    if not isinstance(layout, Layout | ComposedLayout):
+        raise TypeError(f"memref_alloca(layout=...) needs a layout, got {layout!r}")
     if memref_type.address_space != AddressSpace.Register or memref_type.layout.text != layout.text:
         raise ValueError(f"memref_alloca needs a type in registers with the layout {layout.text}, got {memref_type}")
     return make_rmem_tensor(layout, memref_type.element_type)

@@ -65,8 +65,8 @@ def ballot(res: NumericMeta, pred: Number) -> Operand:
     Raises:
         TypeError: if ``res`` is not ``i64``.
     """
-    if res.width != 64:
-        raise TypeError(f"a wave has 64 lanes, so its ballot is an i64; got {res}")
+    if getattr(res, "width", None) != 64:
+        raise TypeError(f"a wave has 64 lanes, so its ballot is an i64; got {res} for res")
     return Int64(crosslane.ActiveBallot()(resize(plain(pred), Boolean, signed=False)._ir())[0])
 
 

@@ -100,7 +100,8 @@ def _accumulator(inputs: NumericMeta, given: NumericMeta | None) -> NumericMeta:
         raise TypeError(f"MFMA takes {names}; got {inputs!r}. For narrower types, see cdna4.MFMA_Scale")
     needed = n.Int32 if inputs is n.Int8 else n.Float32
     if (given or n.Float32) is not needed:
-        raise TypeError(f"MFMA sums {inputs.__name__} in {needed.__name__}, got {(given or n.Float32).__name__}")
+        shown = getattr(given or n.Float32, "__name__", repr(given))
+        raise TypeError(f"MFMA sums {inputs.__name__} in {needed.__name__}, got {shown} for elem_ty_acc")
     return needed
 
 

@@ -52,6 +52,7 @@ _NAPOLEON = Config(
     napoleon_custom_sections=[("Attributes", "params_style")],
 )
 _UNTYPED = re.compile(r"(->|:type:|[( ]\*?\w+:) ~typing\.Any\b|py:property:: \w+\n\n")
+_SYNONYMS = {"ffi"}
 _LAST_PAGE = "api/helper_types"
 
 
@@ -88,6 +89,8 @@ def _class_entry(name: str, cls: type, text: str | None) -> str:
 
 def _entry(module: str, name: str) -> str:
     value, text = names.public_names()[module][name], names.description(module, name)
+    if name in _SYNONYMS:
+        return _directive(f"class:: {name}{signature(value)}", f"Another name for :class:`{value.__name__}`.")
     if inspect.isclass(value):
         return _class_entry(name, value, text)
     if callable(value):

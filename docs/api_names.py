@@ -18,12 +18,12 @@ PUBLIC = (
 )  # fmt: skip
 
 PACKAGES = "flydsl", "prebuilt_kernels"
-# Users get these from a function, so their constructors are left out.
+# Users get these from a function or a subscript, so their constructors are left out.
 RESULTS = {
-    "Autotuner", "ComposedLayout", "CompiledFunction", "CopyAtom", "GemmExplanation", "GroupReduce", "JitFunction",
-    "KernelCall", "KernelFunction", "KernelInfo", "MemoryLine", "MemoryReport", "MmaAtom", "Picture", "Pointer",
-    "PreshuffledWeight", "Search", "Tensor", "TensorArgument", "ThrCopy", "ThrMma", "TiledCopy", "TiledMma", "TmaAtom",
-    "Tuple3D",
+    "Autotuner", "BlockReduce", "BlockScan", "ComposedLayout", "CompiledFunction", "CopyAtom", "GemmExplanation",
+    "GroupReduce", "JitFunction", "KernelCall", "KernelFunction", "KernelInfo", "MemoryLine", "MemoryReport", "MmaAtom",
+    "Picture", "Pointer", "PreshuffledWeight", "Search", "Tensor", "TensorArgument", "ThrCopy", "ThrMma", "TiledCopy",
+    "TiledMma", "TmaAtom", "Tuple3D",
 }  # fmt: skip
 _METHODS = types.FunctionType, property, functools.cached_property, classmethod, staticmethod
 

@@ -80,7 +80,7 @@ class _Qualifier(ast.NodeTransformer):
                 return _helper(f"{found.module}.{name}", found)
             return _Qualifier(found.module, (*self.expanding, name)).definition(found)
         if isinstance(value, types.UnionType):  # another library's alias
-            return ast.Name(f"~typing.{name}")
+            return self.visit(ast.parse(repr(value), mode="eval").body)
         package = value.__module__.partition(".")[0]
         if package in PACKAGES:
             return _helper(f"{value.__module__}.{value.__name__}", value)
@@ -158,6 +158,8 @@ def result_type(value: Any) -> str | None:
     node = annotations.get("return")
     if node and ast.unparse(node) == "Any" and (overloads := get_overloads(function_of(value))):
         return " | ".join(dict.fromkeys(_annotation(_definition(each).returns, module) for each in overloads))
+    if node and inspect.isgeneratorfunction(function_of(value)) and hasattr(value, "__wrapped__"):  # a context manager
+        return f"~contextlib.AbstractContextManager[{_annotation(node.slice, module)}]"
     return node and _annotation(node, module)
 
 

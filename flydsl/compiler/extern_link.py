@@ -36,6 +36,21 @@ def link_extern(
         TypeError: if ``extern`` is not from ``ffi``, or ``module_init_fn`` cannot be called.
         ValueError: if the file is not LLVM bitcode.
         FileNotFoundError: if there is no such file.
+
+    Example:
+        >>> import pathlib, llvmlite.binding as llvm
+        >>> from flydsl.expr.extern import ffi
+        >>> code = llvm.parse_assembly("define i32 @triple(i32 %x) { %y = mul i32 %x, 3  ret i32 %y }")
+        >>> _ = pathlib.Path("triple.bc").write_bytes(code.as_bitcode())
+        >>> triple = link_extern(ffi("triple", ["int32"], "int32"), bitcode_path="triple.bc")
+        >>> @flyc.kernel
+        ... def triple_kernel(x):
+        ...     fx.printf("{}", triple(x))
+        >>> @flyc.jit
+        ... def run(x):
+        ...     triple_kernel(x).launch()
+        >>> run(14)
+        42
     """
     if not isinstance(extern, ExternFunction):
         raise TypeError(f"link_extern needs the result of ffi(...), got {extern!r}")

@@ -57,6 +57,17 @@ def inline_asm(
     Raises:
         CompileError: if the assembler refuses the text, or the kernel is for the CPU and there is no model.
         TypeError, ValueError: if a type fits no register, or the text or the constraints do not match the operands.
+
+    Example:
+        >>> @flyc.kernel
+        ... def count_kernel(x):
+        ...     x[0] = fx.inline_asm("popc.b32 $0, $1;", x[0], results=fx.Int32, pure=True, model=fx.ctpop)
+        >>> @flyc.jit
+        ... def count(x):
+        ...     count_kernel(x).launch()
+        >>> count(x := torch.tensor([0b1011], dtype=torch.int32))
+        >>> x.item()
+        3
     """
     target = builder.current_kernel("inline assembly").trace.target
     if not isinstance(text, str) or not re.fullmatch(r"[ -~\t\n]*", text):

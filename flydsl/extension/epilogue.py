@@ -184,8 +184,18 @@ def store_masked(values: fx.Vector, out: fx.Tensor, coords: fx.Tensor) -> None:
         ValueError: if there are not as many values as coordinates.
 
     Example:
-        With ``cC = fx.local_tile(fx.make_identity_tensor(c.shape), (128, 256), (m, n))``, it is
-        ``store_masked(acc.load(), c, mma.partition_C(cC))``.
+        >>> @flyc.kernel
+        ... def ones_kernel(c):
+        ...     mma = fx.make_tiled_mma(fx.make_mma_atom(fx.UniversalFMA(fx.Float32)), fx.make_layout((2, 2, 1)))
+        ...     tile = fx.local_tile(fx.make_identity_tensor(c.shape), (4, 4), (0, 0))
+        ...     coords = mma.get_slice(fx.thread_idx.x).partition_C(tile)
+        ...     store_masked(fx.full(4, 1, fx.Float32), c, coords)
+        >>> @flyc.jit
+        ... def ones(c):
+        ...     ones_kernel(c).launch(block=4)
+        >>> ones((whole := torch.zeros(3, 4))[:2, :3])
+        >>> whole.int().tolist()
+        [[1, 1, 1, 0], [1, 1, 1, 0], [0, 0, 0, 0]]
     """
     rows, columns = as_tensor(out, "store_masked(out=...)").shape.unpack()
     if len(values) != int(fx.size(coords)):

@@ -57,7 +57,19 @@ class PersistentScheduler(NamedTuple):
         group_m: the rows of tiles in a group.
 
     Example:
-        ``PersistentScheduler(3, 2, group_m=2)`` has the order (0, 0), (1, 0), (0, 1), (1, 1), (2, 0), (2, 1).
+        >>> @flyc.kernel
+        ... def claim_kernel(owners):
+        ...     scheduler = PersistentScheduler(3, 2, group_m=2)
+        ...     work = scheduler.first()
+        ...     while work.is_valid:
+        ...         owners[work.m, work.n] = fx.block_idx.x
+        ...         work = scheduler.next(work)
+        >>> @flyc.jit
+        ... def claim(owners):
+        ...     claim_kernel(owners).launch(grid=4)
+        >>> claim(owners := torch.empty(3, 2, dtype=torch.int32))
+        >>> owners.tolist()
+        [[0, 2], [1, 3], [0, 1]]
     """
 
     tiles_m: fx.IntLike
@@ -130,7 +142,20 @@ class GroupedScheduler(NamedTuple):
         group_m: as in :class:`PersistentScheduler`, which orders the tiles of each group.
 
     Example:
-        ``GroupedScheduler(offsets, 128, fx.ceildiv(n, 256))``
+        >>> @flyc.kernel
+        ... def list_kernel(offsets):
+        ...     scheduler = GroupedScheduler(offsets, tile_m=128, tiles_n=1)
+        ...     work = scheduler.first()
+        ...     while work.is_valid:
+        ...         fx.printf("group {}: {} rows from {}", work.group, work.rows, work.row)
+        ...         work = scheduler.next(work)
+        >>> @flyc.jit
+        ... def list_tiles(offsets):
+        ...     list_kernel(offsets).launch()
+        >>> list_tiles(torch.tensor([0, 200, 200, 230], dtype=torch.int32))
+        group 0: 128 rows from 0
+        group 0: 72 rows from 128
+        group 2: 30 rows from 200
     """
 
     offsets: fx.Tensor

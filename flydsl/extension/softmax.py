@@ -27,21 +27,30 @@ def _exp2(x: _Rows) -> _Rows:
 
 
 class SoftmaxState(NamedTuple, Generic[_Rows]):
-    """The running maximum and sum of a softmax, of which a logit ``x`` has the weight ``exp(scale * (x - row_max))``.
+    """The running maximum and sum of a softmax, in which a logit ``x`` has the weight ``exp(scale * (x - row_max))``.
 
-    It is an immutable value, which a loop carries: a ``Float32`` for one row, or a vector with a lane for each row.
-    A logit of ``-inf`` is masked. The caller keeps the weighted sum, and multiplies it by the factors it is given::
-
-        state, acc = SoftmaxState.empty(), fx.Float32(0)
-        for i in range(n):
-            state, factor, [weight] = state.update([logits[i]])
-            acc = acc * factor + weight * values[i]
-        factor, lse = state.normalize()
+    It is an immutable value, which a loop carries: a ``Float32`` for one row, or a vector with a lane for each row. A
+    logit of ``-inf`` is masked. The caller keeps the weighted sum, and multiplies it by the factors it is given.
 
     Attributes:
         row_max: the largest logit so far, or the lowest finite ``Float32``.
         row_sum: the sum of the weights so far.
         scale: a positive number. With ``math.log(2)`` the logits are in units of ln 2, which saves a multiplication.
+
+    Example:
+        >>> @flyc.kernel
+        ... def attend_kernel(logits, values):
+        ...     state, acc = SoftmaxState.empty(), fx.Float32(0)
+        ...     for i in range(logits.shape[0]):
+        ...         state, factor, [weight] = state.update([logits[i]])
+        ...         acc = acc * factor + weight * values[i]
+        ...     factor, lse = state.normalize()
+        ...     fx.printf("{} {}", acc * factor, fx.exp(lse))
+        >>> @flyc.jit
+        ... def attend(logits, values):
+        ...     attend_kernel(logits, values).launch()
+        >>> attend(torch.tensor([1.0, 3.0]).log(), torch.tensor([0.0, 8.0]))
+        6.00 4.00
     """
 
     row_max: _Rows

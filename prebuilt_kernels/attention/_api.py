@@ -41,7 +41,8 @@ def decode_attention(
             of each request, which are in the cache already and see no later one. ``D`` is 64, 80, 96, 128, 192, 256
             or 512.
         k, v: ``[B, L, Hkv, D]`` (``[L, Hkv, D]`` for a single request), or with ``block_table``
-            ``[pages, page_size, Hkv, D]``. They have ``q``'s type or are e4m3. ``Hq`` is a multiple of ``Hkv``.
+            ``[pages, page_size, Hkv, D]``. They have ``q``'s type or are e4m3. ``Hq`` is a multiple of ``Hkv``, for
+            GQA.
         seq_lens: int32 or int64 ``[B]``, on the device. By default, all that the cache or the table can hold.
         block_table: int32 or int64 ``[B, max_pages]``, the pages of each request.
         seq_starts: int32 or int64 ``[B]``. The keys before it are left padding, which ``seq_lens`` counts too.

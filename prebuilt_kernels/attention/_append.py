@@ -28,7 +28,7 @@ def append_kv(
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
 ) -> Tensor | None:
-    """Write new keys and values into the caches, in place. The same launch rotates and quantises them.
+    """Write new keys and values into the caches, in place. The same launch applies RoPE and quantises them.
 
     There is no gradient: a backward pass through the result or a cache raises.
 

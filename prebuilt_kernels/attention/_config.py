@@ -20,9 +20,10 @@ class AttentionConfig:
 
     Attributes:
         tensor_cores: whether to use NVIDIA's tensor cores and asynchronous copies, or only what every target has.
-        warps: in a block. Each works alone, on one KV head and a range of tokens. If the head size is over 256, or
-            several tokens' queries are too many for one warp, a block has up to so many warps that share their stages.
-        blocks: for each SM.
+        warps: the warps in a block. Each works alone, on one KV head and a range of tokens. If the head size is over
+            256, or several tokens' queries are too many for one warp, a block has up to so many warps that share their
+            stages.
+        blocks: the blocks that are launched for each SM.
         stages: with tensor cores, the tiles of 16 keys and values that a warp keeps in shared memory.
 
     Raises:

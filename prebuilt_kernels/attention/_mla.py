@@ -40,7 +40,7 @@ def mla_decode(
         cache: ``[pages, page_size, 576]``, of ``q``'s type or e4m3.
         seq_lens: int32 or int64 ``[B]``, which count the queries' own tokens.
         block_table: int32 or int64 ``[B, max_pages]``, the pages of each request.
-        scale: of the scores. It is the model's, and not ``576 ** -0.5``.
+        scale: multiplies the scores. It is the model's, and not ``576 ** -0.5``.
         value_dim: a multiple of 64, up to 512.
         k_scale: the factor of an e4m3 cache: a number, or a float tensor of one element.
         return_lse: return ``(out, lse)``, where ``lse`` is the natural log of each denominator, in f32.
@@ -48,16 +48,19 @@ def mla_decode(
         config: overrides the built-in choice.
 
     Returns:
-        ``q``'s shape and type, but with rows of ``value_dim``. A query that sees no key gives zeros.
+        ``out``, or ``(out, lse)``. ``out`` has ``q``'s shape and type, but rows of ``value_dim``. It is zeros for a
+        query that sees no key.
 
     Raises:
         TypeError, ValueError: naming the argument.
+        KernelError: on the CPU, for a length or a page that the cache does not have. A GPU clamps it.
 
     Example:
-        >>> q, cache = torch.zeros(1, 16, 576, device="meta").half(), torch.zeros(4, 64, 576, device="meta").half()
-        >>> lengths, table = torch.tensor([100], device="meta"), torch.tensor([[3, 1]], device="meta")
-        >>> mla_decode(q, cache, lengths, block_table=table, scale=192**-0.5).shape
-        torch.Size([1, 16, 512])
+        >>> q = torch.zeros(1, 2, 576).half()  # zeros weigh all tokens alike
+        >>> cache = torch.arange(32).half().view(2, 16, 1).repeat(1, 1, 576)  # slot s holds s
+        >>> out = mla_decode(q, cache, torch.tensor([5]), block_table=torch.tensor([[1]]), scale=192**-0.5)
+        >>> out.shape, out[0, 0, 0].item()  # the mean of slots 16 to 20
+        (torch.Size([1, 2, 512]), 18.0)
     """
     if isinstance(value_dim, bool) or not isinstance(value_dim, int | torch.SymInt):
         raise TypeError(f"value_dim must be an int, got {value_dim!r}")

@@ -57,7 +57,7 @@ def load_model(
 
     Args:
         name_or_path: a name on the hub, or a folder.
-        weights: the format for the weights that are still plain. By default they stay so.
+        weights: ``"fp4"``, ``"fp6"`` or ``"fp8"``, for the weights that are not quantised yet. By default they stay so.
         a_dtype, rounding, skip: as in :func:`quantize_model`.
         device: by default the current GPU, or the CPU if there is none.
         from_pretrained_keywords: for transformers, such as ``dtype``, ``revision`` or ``token``. An

@@ -129,6 +129,26 @@ class LdMatrix(_MatrixCopy):
 
     Raises:
         ValueError: for another count.
+
+    Example:
+        >>> @flyc.kernel
+        ... def load_kernel(out):
+        ...     lane, tile = fx.thread_idx.x, fx.make_smem_tensor(fx.make_layout((16, 16), (16, 1)), fx.Float16)
+        ...     for i in range(lane, 256, 32):
+        ...         tile[i // 16, i % 16] = i
+        ...     fx.barrier()
+        ...     mma = fx.make_tiled_mma(fx.make_mma_atom(MmaSync(fx.Float16)), fx.make_layout((1, 1, 1)))
+        ...     copy = fx.make_tiled_copy_A(fx.make_copy_atom(LdMatrix(4), fx.Float16), mma).get_slice(lane)
+        ...     fragment = mma.make_fragment_A(tile)
+        ...     fx.copy(copy, copy.partition_S(tile), copy.retile(fragment))
+        ...     for i in fx.range_constexpr(8):
+        ...         out[lane, i] = fragment[i]
+        >>> @flyc.jit
+        ... def load(out):
+        ...     load_kernel(out).launch(block=32)
+        >>> load(out := torch.empty(32, 8, dtype=torch.int32))
+        >>> out[0].tolist()  # lane 0 has pairs from rows 0 and 8
+        [0, 1, 128, 129, 8, 9, 136, 137]
     """
 
     def layouts(self, val_bits: int) -> tuple[Layout, Layout, Layout]:
@@ -142,7 +162,7 @@ class LdMatrix(_MatrixCopy):
 
 
 class StMatrix(_MatrixCopy):
-    """``stmatrix``: a warp stores MMA fragments to shared memory, as matrices of 8 rows of 16 bytes. It needs sm_90.
+    """``stmatrix``: a warp stores MMA fragments to shared memory, as matrices of 8 rows of 16 bytes.
 
     It is the reverse of :class:`LdMatrix`, and has the same ``count`` and ``transpose``.
 

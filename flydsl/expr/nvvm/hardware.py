@@ -30,6 +30,23 @@ def named_barrier(number: int | Integer, threads: int | Integer) -> None:
 
     Raises:
         ValueError: if a static argument is out of range.
+
+    Example:
+        >>> @flyc.kernel
+        ... def hand_over_kernel():
+        ...     slot = fx.make_smem_tensor(32, fx.Int32)
+        ...     if fx.warp_idx() == 0:
+        ...         slot[fx.lane_id()] = 100 + fx.lane_id()
+        ...         named_barrier_arrive(1, 64)
+        ...     elif fx.warp_idx() == 1:  # the other two warps take no part
+        ...         named_barrier(1, 64)
+        ...         if elect_one():
+        ...             fx.printf("{}", slot[7])
+        >>> @flyc.jit
+        ... def hand_over():
+        ...     hand_over_kernel().launch(block=128)
+        >>> hand_over()
+        107
     """
     _named_barrier(number, threads, wait=True)
 
@@ -123,6 +140,21 @@ def cluster_load(
 
     Raises:
         TypeError: unless the type has 4, 8 or 16 bytes. The address must be aligned to that.
+
+    Example:
+        >>> @flyc.kernel
+        ... def swap_kernel(x):
+        ...     slot = fx.make_smem_tensor(1, x.dtype)
+        ...     slot[0] = x[fx.block_idx.x]
+        ...     cluster_barrier()
+        ...     x[fx.block_idx.x] = cluster_load(fx.get_iter(slot), cluster_rank() ^ 1)
+        ...     cluster_barrier()  # no block may end while another reads its shared memory
+        >>> @flyc.jit
+        ... def swap(x):
+        ...     swap_kernel(x).launch(grid=4, cluster=2)
+        >>> swap(x := torch.arange(4.0))
+        >>> x
+        tensor([1., 0., 3., 2.])
     """
     element, lanes = value_type(dtype or as_pointer(pointer, "cluster_load(pointer=...)").dtype)
     if element.width * (lanes or 1) not in (32, 64, 128):
@@ -134,12 +166,33 @@ def cluster_load(
 
 
 def grid_dependency_wait() -> None:
-    """In a kernel launched with ``dependent=True``, wait until the kernel before it is complete and its writes show."""
+    """Wait until the kernel before this one in the stream is complete, and its writes are visible.
+
+    A kernel launched with ``dependent=True`` may start before that, which is programmatic dependent launch (PDL). It
+    must call this before it touches memory that earlier work uses.
+
+    Example:
+        >>> @flyc.kernel
+        ... def double_kernel(x):
+        ...     grid_dependency_wait()
+        ...     launch_dependents()  # the next kernel sets itself up while this one runs
+        ...     x[fx.thread_idx.x] *= 2
+        >>> @flyc.jit
+        ... def quadruple(x):
+        ...     for _ in fx.range_constexpr(2):
+        ...         double_kernel(x).launch(block=3, dependent=True)
+        >>> quadruple(x := torch.arange(3))
+        >>> x
+        tensor([0, 4, 8])
+    """
     sync.GridDependency("wait")()
 
 
 def launch_dependents() -> None:
-    """Let the next kernel start once every block has said so, if it is launched with ``dependent=True``."""
+    """Let the next kernel start early, once every block of this one has called this or has ended.
+
+    That kernel must be launched with ``dependent=True``. This publishes no writes: see :func:`grid_dependency_wait`.
+    """
     sync.GridDependency("launch_dependents")()
 
 
@@ -147,12 +200,25 @@ def byte_permute(low: int | Integer, high: int | Integer, selector: int | Intege
     """``prmt``: byte ``i`` of the ``Int32`` result is the byte of ``high:low`` that nibble ``i`` of ``selector`` names.
 
     A nibble of 8 or more spreads that byte's sign bit instead.
+
+    Returns:
+        The four bytes that the low 16 bits of ``selector`` choose.
+
+    Example:
+        >>> @flyc.kernel
+        ... def interleave_kernel():
+        ...     fx.printf("{:x}", byte_permute(0x33221100, 0x77665544, 0x5140))
+        >>> @flyc.jit
+        ... def interleave():
+        ...     interleave_kernel().launch()
+        >>> interleave()
+        55114400
     """
     return Int32(*bits.BytePermute()(*(Int32(word)._ir() for word in (low, high, selector))))
 
 
 def widen_e4m3(values: Vector) -> Vector:
-    """``values.to(Float16)`` at one instruction a pair, for a multiple of four ``Float8E4M3FN``. It needs sm_89.
+    """``values.to(Float16)`` at one instruction a pair, for a multiple of four ``Float8E4M3FN``.
 
     Unlike ``.to``, it spends nothing on giving a NaN the same bits on every target.
 

@@ -157,7 +157,7 @@ class Pipeline(Composite):
             state = pipeline.next(state)
 
     With several producers, each does ``acquire`` for the bytes of its own TMA loads. One that uses :class:`CpAsync`
-    does ``acquire`` with no bytes, copies, and then ``commit``. :func:`make_tma_atom` has a whole example.
+    does ``acquire`` with no bytes, copies, and then ``commit``. :func:`make_tma_atom` has an example with TMA.
 
     Args:
         stages: from 1 to 64.
@@ -168,6 +168,30 @@ class Pipeline(Composite):
 
     Raises:
         ValueError: if ``stages`` or ``producers`` is not a static int in range.
+
+    Example:
+        >>> @flyc.kernel
+        ... def relay_kernel(x, total):
+        ...     slots = fx.make_smem_tensor(2, x.dtype)
+        ...     pipeline, state = Pipeline(stages=2, releases=1), PipelineState()
+        ...     if fx.thread_idx.x == 0:  # the producer
+        ...         for i in range(5):
+        ...             full = pipeline.acquire(state)
+        ...             slots[state.stage] = x[i]
+        ...             full.arrive()
+        ...             state = pipeline.next(state)
+        ...     elif fx.thread_idx.x == 32:  # the consumer, in another warp
+        ...         for _ in range(5):
+        ...             pipeline.wait(state)
+        ...             total[0] += slots[state.stage]
+        ...             pipeline.release(state)
+        ...             state = pipeline.next(state)
+        >>> @flyc.jit
+        ... def relay(x, total):
+        ...     relay_kernel(x, total).launch(block=64)
+        >>> relay(torch.arange(5.0), total := torch.zeros(1))
+        >>> total
+        tensor([10.])
     """
 
     def __init__(
@@ -198,9 +222,11 @@ class Pipeline(Composite):
     def acquire(self, state: PipelineState, nbytes: int | Integer | None = None) -> Mbarrier:
         """In each producer, wait until the stage at ``state`` is free.
 
-        It returns the barrier for the producer's TMA loads, of ``nbytes`` in all. Without ``nbytes`` the producer has
-        yet to arrive: by :meth:`commit` after :class:`CpAsync` copies, or by the barrier's ``arrive`` after ordinary
-        stores.
+        Without ``nbytes`` the producer has yet to arrive: by :meth:`commit` after :class:`CpAsync` copies, or by
+        :meth:`Mbarrier.arrive` after ordinary stores.
+
+        Returns:
+            The stage's full barrier, for the producer's TMA loads of ``nbytes`` in all.
         """
         self._empty[_stage(state, "acquire")].wait(state.phase ^ 1)
         if nbytes is not None:

@@ -21,10 +21,14 @@ _NARROWEST_WARP = 32  # sizes the storage, which may be declared before the targ
 
 
 class BlockReduceAlgorithm(enum.Enum):
-    """How :class:`BlockReduce` works. The last two are not implemented."""
+    """How :class:`BlockReduce` works. The last two members are not implemented.
 
-    WARP_REDUCTIONS = enum.auto()  # each warp reduces by itself; one barrier, and a slot per warp
-    RAKING = enum.auto()  # the first warp reduces everything; two barriers, and a slot per thread
+    With ``WARP_REDUCTIONS``, the default, each warp reduces by itself: it takes one barrier, and a slot for each warp.
+    With ``RAKING`` the first warp reduces everything: it takes two barriers, and a slot for each thread.
+    """
+
+    WARP_REDUCTIONS = enum.auto()
+    RAKING = enum.auto()
     RAKING_COMMUTATIVE_ONLY = enum.auto()
     WARP_REDUCTIONS_NONDETERMINISTIC = enum.auto()
 
@@ -122,9 +126,12 @@ class _Collective:
 class BlockReduce(_Collective):
     """Combines one value from each thread of the block. ``BlockReduce[dtype, block_size, algorithm]`` makes one.
 
-    ``block_size`` is a power of two, and ``algorithm`` may be left out. Every thread makes the call and gets the total,
-    in which the lanes of a vector are combined too. A barrier must come before the storage is used again.
-    :class:`GroupReduce` takes other sizes of block, and needs no storage of yours.
+    ``block_size`` is an ``int`` or ``(x, y, z)``, in all a power of two. ``algorithm`` is a
+    :class:`BlockReduceAlgorithm`, and may be left out. :class:`GroupReduce` takes other sizes of block, and needs no
+    storage of yours.
+
+    Attributes:
+        SharedStorage: the :class:`~flydsl.expr.Struct` to allocate for a call's ``storage``.
 
     Raises:
         TypeError: if ``dtype`` is not a scalar type, or ``algorithm`` is not one of this class's.
@@ -148,6 +155,20 @@ class BlockReduce(_Collective):
     _algorithms = BlockReduceAlgorithm.WARP_REDUCTIONS, BlockReduceAlgorithm.RAKING
 
     def __call__(self, value: Value, op: Op, *, storage: fx.Struct) -> Numeric:
+        """Combine every thread's ``value``. Every thread of the block must call it.
+
+        Args:
+            value: a scalar, or a vector, whose lanes are combined too.
+            op: as for :func:`warp_reduce`.
+            storage: ``allocator.allocate(self.SharedStorage).peek()``. A barrier must come before it is used again.
+
+        Returns:
+            The block's total, as a ``dtype``, in every thread.
+
+        Raises:
+            TypeError: if ``storage`` is anything else.
+            ValueError: if the launch has a static block of another size.
+        """
         thread, slots = self._thread(), self._slots_of(storage)
         total = functools.reduce(combiner(op), self._items(value))
         if self.num_warps > 1 and self.algorithm is BlockReduceAlgorithm.RAKING:
@@ -179,6 +200,19 @@ class BlockScan(_Collective):
         TypeError: if ``dtype`` is not a scalar type, or ``algorithm`` is not one of this class's.
         ValueError: if ``block_size`` is not a power of two up to 1024.
         NotImplementedError: if the algorithm is not implemented.
+
+    Example:
+        >>> Scan = fx.coop.BlockScan[fx.Int32, 64]
+        >>> @flyc.kernel
+        ... def offsets_kernel(counts):
+        ...     storage = fx.SharedAllocator().allocate(Scan.SharedStorage).peek()
+        ...     counts[fx.thread_idx.x] = Scan.exclusive(counts[fx.thread_idx.x], "add", storage=storage)
+        >>> @flyc.jit
+        ... def offsets(counts):
+        ...     offsets_kernel(counts).launch(block=64)
+        >>> offsets(counts := torch.full([64], 3))
+        >>> counts[[0, 1, 2, 63]]
+        tensor([  0,   3,   6, 189])
     """
 
     _algorithms = (BlockScanAlgorithm.WARP_SCANS,)

@@ -47,8 +47,9 @@ class GroupReduce(NamedTuple):
         In a cluster this ends with a cluster barrier, so start loads before it.
 
         Args:
-            threads: of a group in each block: a power of two under a warp, or whole warps.
-            groups: in a block, which has ``threads * groups`` threads.
+            dtype: the type in which values are combined.
+            threads: a group's threads in each block: a power of two under a warp, or whole warps.
+            groups: the groups in a block, which has ``threads * groups`` threads.
             cluster: the blocks of the launch's cluster. With more than one, a group is whole warps in each of them,
                 and ``dtype`` has 32 bits.
 
@@ -79,6 +80,7 @@ class GroupReduce(NamedTuple):
         """Combine the scalar ``value`` over the thread's group.
 
         Args:
+            value: this thread's part.
             op: as for :func:`warp_reduce`.
             turn: in a kernel that reduces more than once, counts the calls from 0. They alternate between two sets of
                 slots, and no warp gets two turns ahead of another, so no barrier is needed between them.

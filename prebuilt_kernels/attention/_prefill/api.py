@@ -43,8 +43,8 @@ def prefill_attention(
         q: ``[B, T, Hq, D]``, or with ``cu_seqlens_q`` ``[tokens, Hq, D]``; bf16 or f16. ``D`` is 64, 80, 96, 128, 192
             or 256.
         k, v: ``[B, L, Hkv, D]``; with ``cu_seqlens_k`` ``[tokens, Hkv, D]``; or with ``block_table``
-            ``[pages, page_size, Hkv, D]``. They have ``q``'s type or are e4m3. ``Hq`` is a multiple of ``Hkv``. Keys
-            of 192 may have values of 128.
+            ``[pages, page_size, Hkv, D]``. They have ``q``'s type or are e4m3. ``Hq`` is a multiple of ``Hkv``, for
+            GQA. With a ``D`` of 192, that of ``v`` may be 128.
         seq_lens: ``[B]``, each request's keys, counting those of its queries. By default, all that it has room for.
         causal: whether a query sees no key after its own. The mask is aligned to the bottom right.
         cu_seqlens_q, cu_seqlens_k: ``[B + 1]``, where each request starts in a packed tensor and where the last ends.

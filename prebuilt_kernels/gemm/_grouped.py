@@ -82,13 +82,13 @@ class GroupedGemm(GatedGemm):
     def outputs(self) -> list[Output]:
         return [Output((self.a.shape[0], self.b.shape[1] // (1 + (self.activation is not None))), self.out_dtype)]
 
-    def launch(self, results: tuple[torch.Tensor], work: Work, groups: Groups | None = None) -> None:
+    def launch(self, results: tuple[torch.Tensor], work: Work) -> None:
         (out,), offsets = results, self.offsets.resolve_neg()
         check_writable(out, [offsets])
         if not len(offsets):
             out.zero_()
         elif out.numel():
-            super().launch(results, work, Groups(offsets, len(offsets), len(out)))
+            self.launch_parts(out, work, Groups(offsets, len(offsets), len(out)))
             work.call(_zero_tail, out, offsets)
 
     def rows(self) -> None:

@@ -25,6 +25,7 @@ class Activations(NamedTuple):
     data: torch.Tensor
     scales: torch.Tensor | None
     format: str | None
+    sources: torch.Tensor | None = None  # each row's place in data, if A is gathered. Only Hopper's passes do that
 
     def row_workspace(self, k: int) -> int:
         """An upper bound on the bytes for a row: widened, quantised or folded, and copied if it is not dense."""
@@ -32,13 +33,15 @@ class Activations(NamedTuple):
         return made + (0 if _is_dense(self.data) else k * self.data.element_size())
 
     def part(self, batches: slice, rows: slice = slice(None)) -> Activations:
+        if self.sources is not None:
+            return self._replace(sources=self.sources[rows])
         scales = None if self.scales is None else self.scales[batches, rows]
         return Activations(self.data[batches, rows], scales, self.format)
 
     def flat(self) -> Activations:
         """As ``[batch * M, ...]``, with aligned rows."""
         scales = None if self.scales is None else self.scales.flatten(0, 1)
-        return Activations(with_aligned_rows(self.data.flatten(0, 1)), scales, self.format)
+        return self._replace(data=with_aligned_rows(self.data.flatten(0, 1)), scales=scales)
 
 
 class Plain(NamedTuple):

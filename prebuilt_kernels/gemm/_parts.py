@@ -70,7 +70,7 @@ def _as_batches(a: Activations, out: torch.Tensor, batch: int) -> Iterator[tuple
     leading = tensors[0].shape[:-2]
     for index in itertools.product(*map(range, leading[:-1])):
         result, data, *scales = (x.expand(*leading, -1, -1)[index] for x in tensors)
-        yield Activations(data, scales[0] if scales else None, a.format), result
+        yield a._replace(data=data, scales=scales[0] if scales else None), result
 
 
 def _slices(batch: int, rows: int, row_bytes: int, budget: int) -> Iterator[tuple[slice, slice]]:

@@ -76,10 +76,20 @@ class Gemm(Operation[tuple[torch.Tensor]]):
             raise TypeError(f"out must be of {self.out_dtype}, which is out_dtype, got {out.dtype}")
         return super().allocate(out)
 
-    def launch(self, results: tuple[torch.Tensor], work: Work, groups: Groups | None = None) -> None:
-        for part, config in self.parts(results[0], groups):
+    def launch(self, results: tuple[torch.Tensor], work: Work) -> None:
+        self.launch_parts(results[0], work)
+
+    def launch_parts(
+        self, out: torch.Tensor, work: Work, groups: Groups | None = None, sources: torch.Tensor | None = None
+    ) -> None:
+        """With ``sources`` it multiplies ``a[sources]``, which needs :meth:`can_gather`."""
+        for part, config in self.parts(out, groups, sources):
             KERNELS[config.kernel].launch(part, config, work)
             del part  # and with it any copy of a, before the next is made
+
+    def can_gather(self) -> bool:
+        """Hopper's pass that quantises ``a`` reads its rows in any order at no cost."""
+        return self.a_dtype in FORMATS and self.kernel() == "hopper"
 
     def kernel(self) -> str:
         """The name of the one that the config asks for, or else the device's own."""
@@ -99,10 +109,13 @@ class Gemm(Operation[tuple[torch.Tensor]]):
             raise ValueError(f"b is preshuffled for the Hopper kernel, but this runs {kernel!r}: pass b.unshuffle()")
         return kernel
 
-    def parts(self, out: torch.Tensor, groups: Groups | None = None) -> Iterator[tuple[Part, GemmConfig]]:
+    def parts(
+        self, out: torch.Tensor, groups: Groups | None = None, sources: torch.Tensor | None = None
+    ) -> Iterator[tuple[Part, GemmConfig]]:
         """The launches of a checked product. An empty one has none."""
         x, b, kernel, k = self.a, stored(self.b), self.kernel(), self.b.shape[-1]
-        a = Activations(x.data, x.scales, x.dtype) if isinstance(x, MXTensor) else Activations(x, None, self.a_dtype)
+        held = (x.data, x.scales, x.dtype) if isinstance(x, MXTensor) else (x, None, self.a_dtype)
+        a = Activations(*held, sources)
         check_writable(out, [each for each in (a.data, a.scales, self.bias, *self.b._tensors) if each is not None])
         if not out.numel():
             return

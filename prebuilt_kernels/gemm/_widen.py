@@ -26,6 +26,7 @@ class Narrow(NamedTuple):
     data: fx.Tensor
     scales: fx.Tensor | None
     form: Format | None
+    sources: fx.Tensor | None = None  # each row's place in data, if the matrix is gathered
 
     @property
     def terms(self) -> int:
@@ -39,11 +40,17 @@ class Narrow(NamedTuple):
 
     def pointers(self, row: fx.IntLike, first: fx.IntLike) -> list[fx.Pointer]:
         """To what :meth:`to_bf16` reads."""
+        if self.sources is not None:  # the entry of a row of no group is unwritten
+            row = fx.Int32(fx.min(fx.Uint32(self.sources[row]), fx.Uint32(self.data.shape[0].unpack() - 1)))
         if self.form is None or self.scales is None:
             return [fx.get_iter(self.data[row, None]) + first]
         codes, scales = fx.get_iter(self.data[row, None]), self.scales[row, None]
         block = fx.Int32(fx.Uint32(first) // BLOCK)
         return [codes + first_byte(first, self.form), fx.get_iter(scales) + fx.crd2idx(block, scales.layout)]
+
+    def prefetchable(self, row: fx.IntLike, first: fx.IntLike) -> list[fx.Pointer]:
+        """Those of :meth:`pointers` that are known before the kernel ahead has ended."""
+        return self.pointers(row, first) if self.sources is None else []
 
     def to_bf16(self, row: fx.IntLike, first: fx.IntLike, count: int = BLOCK) -> list[fx.Vector]:
         """The terms of a block, or of a :attr:`piece`. For pieces the whole warp calls this, with adjacent ones."""
@@ -86,7 +93,7 @@ def widen_kernel(narrow: Narrow, wide: fx.Tensor) -> None:
     _, rows, k = wide.shape.unpack()
     index = clamp_piece(narrow, fx.block_idx.x * _THREADS + fx.thread_idx.x, rows * (k // narrow.piece))
     row, piece = map(fx.Int32, divmod(fx.Uint32(index), fx.Uint32(k // narrow.piece)))
-    wait_for_inputs(*narrow.pointers(row, narrow.piece * piece))
+    wait_for_inputs(*narrow.prefetchable(row, narrow.piece * piece))
     widen_pieces(narrow, wide, row, piece)
 
 

@@ -127,14 +127,18 @@ class FusedMoe(Operation[tuple[torch.Tensor]]):
 
     def _launch_tokens(self, tokens: slice, out: torch.Tensor, work: Work) -> None:
         (experts, hidden, inner), ids = self.down.shape, self.topk_ids[tokens].resolve_neg()
-        rows, positions, groups = permuted = permute(self.x[tokens], ids, experts, work)
-        activated = work.empty(out, (len(rows), inner), out.dtype)
-        results = work.empty(out, (len(rows), hidden), out.dtype) if positions is None else rows
-        for a, b, bias, activation, result in (
-            (rows, self.gate_up, self.gate_up_bias, self.activation, activated),
-            (activated, self.down, self.down_bias, None, results),
-        ):
-            GatedGemm(a, b, self.a_dtype, out.dtype, bias, False, None, activation).launch((result,), work, groups)
+
+        def product(a: torch.Tensor, b: Weight, bias: torch.Tensor | None, activation: Activation | None) -> GatedGemm:
+            return GatedGemm(a, b, self.a_dtype, out.dtype, bias, False, None, activation)
+
+        first = product(self.x[tokens], self.gate_up, self.gate_up_bias, self.activation)
+        permuted = permute(self.x[tokens], ids, experts, not first.can_gather(), work)
+        rows, sources, positions, groups = permuted
+        activated = work.empty(out, (ids.numel(), inner), out.dtype)
+        is_copy = positions is not None and sources is None
+        results = rows if is_copy else work.empty(out, (ids.numel(), hidden), out.dtype)
+        dataclasses.replace(first, a=rows).launch_parts(activated, work, groups, sources)
+        product(activated, self.down, self.down_bias, None).launch_parts(results, work, groups)
         unpermute(results, ids, permuted, self.topk_weights[tokens].resolve_neg(), out, work)
 
     def rows(self) -> Rows:

@@ -24,35 +24,44 @@ _SLOTS = 4  # whose rows a thread loads at once
 
 
 class Permuted(NamedTuple):
-    rows: torch.Tensor  # those of no pair stay unwritten
+    """A row for each pair, sorted by expert: ``rows[sources]``, or just ``rows``. Those of no pair stay unwritten."""
+
+    rows: torch.Tensor
+    sources: torch.Tensor | None
     positions: torch.Tensor | None  # of each pair among them, or -1. A single token's is its slot
     groups: Groups
 
 
-def permute(x: torch.Tensor, ids: torch.Tensor, experts: int, work: Work) -> Permuted:
+def permute(x: torch.Tensor, ids: torch.Tensor, experts: int, copies: bool, work: Work) -> Permuted:
+    """Unless it ``copies`` the tokens, it only lists them, for a product that gathers."""
     pairs, x = ids.numel(), with_aligned_rows(x)
     if len(x) == 1:  # each slot is a group of its own, and nothing needs sorting or copying
-        return Permuted(x.expand(pairs, -1), None, Groups(ids[0], experts, pairs, by_row=True))
-    rows = work.empty(x, (pairs, x.shape[1]), x.dtype)
+        return Permuted(x.expand(pairs, -1), None, None, Groups(ids[0], experts, pairs, by_row=True))
+    target = work.empty(x, (pairs, x.shape[1]), x.dtype) if copies else work.empty(x, (pairs,), torch.int32)
     positions, ends = (work.empty(x, shape, torch.int32) for shape in [tuple(ids.shape), (experts,)])
     ranks = counts = None
     if pairs > _FEW_PAIRS:
         ranks, counts = (work.empty(x, shape, torch.int32) for shape in [(pairs,), (-(-pairs // _CHUNK), experts)])
-    work.call(_launch_permute, x, ids, rows, positions, ends, ranks, counts)
-    return Permuted(rows, positions, Groups(ends, experts, pairs))
+    work.call(_launch_permute, x if copies else None, ids, target, positions, ends, ranks, counts)
+    rows, sources = (target, None) if copies else (x, target)
+    return Permuted(rows, sources, positions, Groups(ends, experts, pairs))
 
 
 @flyc.jit
 def _launch_permute(
-    x: fx.Tensor, ids: fx.Tensor, rows: fx.Tensor, positions: fx.Tensor, ends: fx.Tensor, ranks: fx.Tensor | None,
-    counts: fx.Tensor | None,
+    x: fx.Tensor | None, ids: fx.Tensor, target: fx.Tensor, positions: fx.Tensor, ends: fx.Tensor,
+    ranks: fx.Tensor | None, counts: fx.Tensor | None,
 ) -> None:  # fmt: skip
-    lanes, (tokens, hidden) = fx.num_warp_threads(), x.shape.unpack()
+    lanes = fx.num_warp_threads()
     if counts is not None:
         launch_pdl(rank_kernel(ids, ranks, counts), grid=counts.shape[0].unpack(), block=_CHUNK)
         launch_pdl(scan_kernel(counts, ends), grid=ends.shape[0].unpack(), block=lanes)
-    threads = fx.min(fx.ceildiv(hidden * x.dtype.width, 8 * VECTOR_BYTES * lanes) * lanes, _MAX_THREADS)
-    launch_pdl(gather_kernel(x, ids, ranks, counts, ends, rows, positions), grid=tokens, block=threads)
+    threads: fx.IntLike = _CHUNK if counts is None else lanes
+    if x is not None:
+        row_bytes = x.shape[1].unpack() * (x.dtype.width // 8)
+        threads = fx.min(fx.ceildiv(row_bytes, VECTOR_BYTES * lanes) * lanes, _MAX_THREADS)
+    call = gather_kernel(x, ids, ranks, counts, ends, target, positions)
+    launch_pdl(call, grid=ids.shape[0].unpack(), block=threads)
 
 
 def _expert_of(ids: fx.Tensor, pair: fx.IntLike, experts: fx.Int32) -> fx.Int32:
@@ -103,22 +112,28 @@ def scan_kernel(counts: fx.Tensor, ends: fx.Tensor) -> None:
 
 @flyc.kernel
 def gather_kernel(
-    x: fx.Tensor, ids: fx.Tensor, ranks: fx.Tensor | None, counts: fx.Tensor | None, ends: fx.Tensor, rows: fx.Tensor,
-    positions: fx.Tensor,
+    x: fx.Tensor | None, ids: fx.Tensor, ranks: fx.Tensor | None, counts: fx.Tensor | None, ends: fx.Tensor,
+    target: fx.Tensor, positions: fx.Tensor,
 ) -> None:  # fmt: skip
-    """A block finds the positions of a token's pairs, and copies the token to them."""
-    token, source = fx.block_idx.x, _vectors(x[fx.block_idx.x, None])
-    wait_for_inputs(fx.get_iter(source[None, fx.thread_idx.x]))
+    """A block finds the positions of a token's pairs, and copies the token to them; or with no ``x``, its number."""
+    token, k = fx.block_idx.x, positions.shape[1].unpack()
+    source = None if x is None else _vectors(x[token, None])
+    wait_for_inputs(*([] if source is None else [fx.get_iter(source[None, fx.thread_idx.x])]))
     if ranks is None or counts is None:
         _place_by_counting(ids, ends, positions)
     else:
         _place_by_ranks(ids, ranks, counts, ends, positions)
     fx.barrier()
-    for i in range(fx.thread_idx.x, source.shape[1].unpack(), fx.block_dim.x):
-        values = source[None, i].load()
-        for slot in range(positions.shape[1].unpack()):
+    if source is None:
+        for slot in range(fx.thread_idx.x, k, fx.block_dim.x):
             if (position := positions[token, slot]) >= 0:
-                _vectors(rows[position, None])[None, i].store(values)
+                target[position] = token
+    else:
+        for i in range(fx.thread_idx.x, source.shape[1].unpack(), fx.block_dim.x):
+            values = source[None, i].load()
+            for slot in range(k):
+                if (position := positions[token, slot]) >= 0:
+                    _vectors(target[position, None])[None, i].store(values)
 
 
 @flyc.jit

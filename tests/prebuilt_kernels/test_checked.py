@@ -84,9 +84,10 @@ def route(tokens):
     """The layer without its products, so that each token comes back as it was."""
     x = gemm_support.normal(tokens, 260)
     weights, ids = topk_softmax(x[:, :8], 4)
-    permuted = _permute.permute(x, ids, 8, DIRECT)
+    permuted = _permute.permute(x, ids, 8, True, DIRECT)
     _permute.unpermute(permuted.rows, ids, permuted, weights, out := torch.empty_like(x), DIRECT)
     torch.testing.assert_close(out, x)
+    assert torch.equal(x[_permute.permute(x, ids, 8, False, DIRECT).sources], permuted.rows)
 
 
 def normalise(rows, width, atomically=False):

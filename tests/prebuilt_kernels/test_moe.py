@@ -7,8 +7,18 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from prebuilt_kernels import GeGLU, MXExperts, fused_moe, grouped_gemm, launch_gemm, preshuffle, topk_softmax
-from prebuilt_kernels._operator import DIRECT
+from prebuilt_kernels import (
+    GeGLU,
+    GemmConfig,
+    MXExperts,
+    fused_moe,
+    grouped_gemm,
+    launch_gemm,
+    preshuffle,
+    topk_softmax,
+)
+from prebuilt_kernels._operator import DIRECT, forget_replays
+from prebuilt_kernels.gemm import _parts, _product
 from prebuilt_kernels.moe import _api
 from prebuilt_kernels.moe._permute import permute
 from tests.prebuilt_kernels.gemm_support import assert_close, normal
@@ -61,12 +71,13 @@ def test_the_sort_is_stable_and_skips_foreign_ids(count, experts, k, device):
     torch.manual_seed(0)
     ids = torch.randint(-1, experts + 1, (count, k), device=device)
     ids[0, 0], x = 2**32, torch.arange(count, device=device).float()[:, None].repeat(1, 4)
-    rows, positions, groups = permute(x, ids, experts, DIRECT)
+    rows, _, positions, groups = permute(x, ids, experts, True, DIRECT)
     is_ours = (ids >= 0) & (ids < experts)
     order = ids.where(is_ours, experts).flatten().argsort(stable=True)
     assert torch.equal(positions.long(), order.argsort().view(count, k).where(is_ours, -1))
     assert torch.equal(groups._index.long(), ids[is_ours].bincount(minlength=experts).cumsum(0))
     assert torch.equal(rows[: is_ours.sum()], x[order[: is_ours.sum()] // k])
+    assert torch.equal(permute(x, ids, experts, False, DIRECT).sources[: is_ours.sum()], order[: is_ours.sum()] // k)
 
 
 ROUTINGS = {
@@ -97,6 +108,19 @@ def test_quantised_inputs_plain_weights_and_a_strided_output_in_parts(device, mo
     (ids, weights), x = random_routing(T, E, K, device), normal(H, T, device=device).T
     layer = make_layer(E, H, INNER, device, bias=False)
     check_layer(x, layer, ids.int(), weights.bfloat16(), activation=GeGLU(), a_dtype="fp8", bound=5e-4, pad=1)
+
+
+@pytest.mark.parametrize("fold", [False, True])
+def test_the_pass_that_quantises_gathers_as_a_copy_would(fold, hopper, monkeypatch):
+    """With skipped ids, a token that does not fold, and a product that is cut in parts."""
+    monkeypatch.setattr(_product, "choose", lambda *_: GemmConfig(tile_m=8, fold=fold))
+    monkeypatch.setattr(_parts, "ACTIVATION_BYTES", 40 * 3 * 256)
+    x, layer = normal(40, 256, device=hopper).bfloat16(), make_layer(3, 256, 128, hopper)
+    (ids, weights), x[7, 0] = random_routing(40, 4, K, hopper), 2.0**60
+    gathered = check_layer(x, layer, ids, weights, a_dtype="fp8", bound=2e-2)
+    monkeypatch.setattr(_product.Gemm, "can_gather", lambda _: False)
+    forget_replays()
+    assert torch.equal(check_layer(x, layer, ids, weights, a_dtype="fp8", bound=2e-2), gathered)
 
 
 def test_a_nan_stays_in_its_row(device):

@@ -42,7 +42,7 @@ def launch(part: Part, config: GemmConfig, work: Work) -> None:
         raise ValueError(f"config splits K, which is for at most {_MAX_CLUSTERS} tiles, but there are {blocks}")
     tile = plan.tile_m * plan.tile_n
     spill = work.empty(part.out, (blocks * plan.split_k * tile,), torch.float32) if plan.long_k else None
-    operands = a.data, a.scales, b.tiles, b.factors, part.bias, part.out, table, spill, blocks
+    operands = a.data, a.scales, a.sources, b.tiles, b.factors, part.bias, part.out, table, spill, blocks
     if plan.folds:
         folding = make_folding(part, plan)
         extra = b.columns, b.summary, *folding.allocate(part, table, work), part.sms
@@ -74,12 +74,12 @@ def make_folding(part: Part, plan: Plan) -> Folding:
 
 @flyc.jit
 def _launch_bf16(
-    data: fx.Tensor, scales: fx.Tensor | None, b: fx.Tensor, row_factors: fx.Tensor, bias: fx.Tensor | None,
-    out: fx.Tensor, table: fx.Tensor | None, spill: fx.Tensor | None, blocks: fx.Int32, wide: fx.Tensor | None,
-    k: fx.Int32, static: fx.Constexpr[tuple[Plan, Activation | None, str]],
+    data: fx.Tensor, scales: fx.Tensor | None, sources: fx.Tensor | None, b: fx.Tensor, row_factors: fx.Tensor,
+    bias: fx.Tensor | None, out: fx.Tensor, table: fx.Tensor | None, spill: fx.Tensor | None, blocks: fx.Int32,
+    wide: fx.Tensor | None, k: fx.Int32, static: fx.Constexpr[tuple[Plan, Activation | None, str]],
 ) -> None:  # fmt: skip
     plan, activation, format = static
-    narrow = Narrow(data, scales, FORMATS.get(format))
+    narrow = Narrow(data, scales, FORMATS.get(format), sources)
     a, token = ([], narrow) if plan.single_token else ([widened(narrow, wide, out.shape[0].unpack())], None)
     output = Output(out, None, bias, activation, table is not None, row_factors, None, spill)
     _launch_gemm(plan, blocks, b, a, token, None, traced(table), k, output)
@@ -87,15 +87,16 @@ def _launch_bf16(
 
 @flyc.jit
 def _launch_folded(
-    data: fx.Tensor, scales: fx.Tensor | None, b: fx.Tensor, row_factors: fx.Tensor, bias: fx.Tensor | None,
-    out: fx.Tensor, table: fx.Tensor | None, spill: fx.Tensor | None, blocks: fx.Int32, columns: fx.Tensor,
-    summary: fx.Tensor, e4m3: fx.Tensor, wide: fx.Tensor, token_factors: fx.Tensor, token_flags: fx.Tensor,
-    row_flags: fx.Tensor, counters: fx.Tensor, sms: fx.Int32,
+    data: fx.Tensor, scales: fx.Tensor | None, sources: fx.Tensor | None, b: fx.Tensor, row_factors: fx.Tensor,
+    bias: fx.Tensor | None, out: fx.Tensor, table: fx.Tensor | None, spill: fx.Tensor | None, blocks: fx.Int32,
+    columns: fx.Tensor, summary: fx.Tensor, e4m3: fx.Tensor, wide: fx.Tensor, token_factors: fx.Tensor,
+    token_flags: fx.Tensor, row_flags: fx.Tensor, counters: fx.Tensor, sms: fx.Int32,
     static: fx.Constexpr[tuple[Plan, Activation | None, Folding]],
 ) -> None:  # fmt: skip
     plan, activation, folding = static
     workspace = Workspace(e4m3, wide, token_factors, Flags(token_flags, row_flags, counters))
-    launch_fold(folding, Narrow(data, scales, folding.a), traced(table), workspace, row_factors, columns, summary, sms)
+    narrow = Narrow(data, scales, folding.a, sources)
+    launch_fold(folding, narrow, traced(table), workspace, row_factors, columns, summary, sms)
     forms = wide[0, None, None], fx.recast_iter(fx.Float8E4M3FN, fx.get_iter(e4m3)).view(e4m3.layout)
     a, k = [batch_last(x, out.shape[0].unpack()) for x in forms], fx.Int32(e4m3.shape[1].unpack())
     output = Output(out, None, bias, activation, table is not None, row_factors, token_factors, spill)

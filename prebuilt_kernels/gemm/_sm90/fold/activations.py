@@ -113,10 +113,12 @@ def fold_kernel(
     if row == 0:  # not every block, for they would queue at one slice of L2
         nvvm.prefetch(sizes + first)
         nvvm.prefetch(fx.get_iter(summary) + first // BLOCK)
-    wait_for_inputs(*narrow.pointers(row, first))
+    wait_for_inputs(*narrow.prefetchable(row, first))
     if row == 0 and fx.thread_idx.x == 0:
         target.flags.counters[0] = target.flags.counters[1] = 0
     if table is not None:
+        if narrow.sources is not None:
+            nvvm.prefetch(*narrow.pointers(row, first))
         _, (_, end, batch) = table.find(row)
         if row >= end:
             return

@@ -15,7 +15,7 @@ from .error_model import Summary
 
 LANES = 32
 _WARPS, _UNROLL = 8, 4
-_BLOCKS, _MIN_SLICES = 512, 8  # about so many blocks in all, but at least so many to widen a tile
+_BLOCKS, _MIN_SLICES = 384, 8  # about so many blocks in all, but at least so many to widen a tile
 _THREADS = _WARPS * LANES
 
 
@@ -55,10 +55,10 @@ def launch_flags(
     tokens: Side, weights: Side, any_unfolded: fx.Pointer, table: TileTable | None, summary: fx.Tensor, narrow: Narrow,
     wide: fx.Tensor,
 ) -> None:  # fmt: skip
-    batch, tiles = tokens.flags.shape.unpack()
-    slices = fx.Int32(fx.min(fx.max(_BLOCKS // (batch * tiles), _MIN_SLICES), tokens.tile))
+    sets = fx.ceildiv(fx.size(tokens.flags).unpack(), _WARPS)
+    slices = fx.Int32(fx.min(fx.max(_BLOCKS // sets, _MIN_SLICES), tokens.tile))
     call = flag_kernel(tokens, weights, any_unfolded, table, summary, narrow, wide)
-    launch_pdl(call, grid=(batch * tiles, slices), block=_THREADS)
+    launch_pdl(call, grid=(sets, slices), block=_THREADS)
 
 
 @flyc.kernel
@@ -66,26 +66,34 @@ def flag_kernel(
     tokens: Side, weights: Side, any_unfolded: fx.Pointer, table: TileTable | None, summary: fx.Tensor, narrow: Narrow,
     wide: fx.Tensor,
 ) -> None:  # fmt: skip
-    """The blocks along y all look at one tile of tokens, and if need be each widens a slice of it."""
+    """Each warp looks at a tile of tokens. The blocks along y look at the same ones, and share any widening."""
     m, tiles = fx.Int32(tokens.factors.shape[1].unpack()), fx.Uint32(tokens.flags.shape[1].unpack())
-    batch, tile = map(fx.Int32, divmod(fx.Uint32(fx.block_idx.x), tiles))
+    warp = fx.warp_idx()
+    batch, tile = map(fx.Int32, divmod(fx.Uint32(fx.block_idx.x * _WARPS + warp), tiles))
+    lacking, first, end = fx.make_smem_tensor((2, _WARPS), fx.Int32), fx.Int32(0), fx.Int32(0)  # rows that lack bf16
     wait_for_inputs()
-    if table is None or tile < table.tiles:
+    if batch < tokens.flags.shape[0] and (table is None or tile < table.tiles):
         rows = (
             RowTile(tile * tokens.tile, fx.min((tile + 1) * tokens.tile, m), batch)
             if table is None
             else table.tile(tile)
         )
         all_weights_fold, folds = Summary.load(summary, rows.matrix).unfolded == 0, tokens.folds(batch, *rows[:2])
-        if fx.block_idx.y == 0 and fx.thread_idx.x == 0:
+        if fx.block_idx.y == 0 and fx.lane_id() == 0:
             tokens.flags[batch, tile] = folds
             if ~(folds & all_weights_fold):
                 fx.atomic_store(any_unfolded, 1, syncscope=fx.SyncScope.Agent)
         if ~folds & all_weights_fold:  # or the pass has written every token in bf16
-            for token in range(rows.first + fx.block_idx.y, rows.end, fx.grid_dim.y):
-                if tokens.factors[batch, token] > 0:
-                    _widen_row(narrow, wide, batch * m + token)
+            first, end = batch * m + rows.first, batch * m + rows.end
+    if fx.lane_id() == 0:
+        lacking[0, warp], lacking[1, warp] = first, end
     _flag_weights(weights, summary)
+    fx.barrier()
+    if lacking.load().reduce("max") > 0:
+        for i in range(_WARPS):
+            for row in range(lacking[0, i] + fx.block_idx.y, lacking[1, i], fx.grid_dim.y):
+                if fx.get_iter(tokens.factors)[row] > 0:
+                    _widen_row(narrow, wide, row)
 
 
 @flyc.jit

@@ -17,10 +17,10 @@ from .operators import (
     or_,
     search,
 )
-from .variables import read
+from .variables import FORGOTTEN, read
 
 __all__ = [
-    "FOREVER", "If", "Loop", "and_", "bounded", "call_builtin", "call_range", "choose", "compare", "contains",
-    "differs", "equals", "holds", "identical", "listed", "matched", "not_", "or_", "read", "repeat", "reraise_refusal",
-    "search", "truth", "unlisted",
+    "FOREVER", "FORGOTTEN", "If", "Loop", "and_", "bounded", "call_builtin", "call_range", "choose", "compare",
+    "contains", "differs", "equals", "holds", "identical", "listed", "matched", "not_", "or_", "read", "repeat",
+    "reraise_refusal", "search", "truth", "unlisted",
 ]  # fmt: skip

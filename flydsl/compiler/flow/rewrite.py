@@ -19,9 +19,11 @@ if {r}.then:
 if {r}.otherwise():
     if {r}.traced:
         {names} = {r}.bindings
+        {forget}
     ORELSE
 if {r}.traced:
     {names} = {r}.finish()
+    {forget}
 """
 _FOR = """
 {r} = {rt}.Loop(ITERABLE, {usage})
@@ -31,6 +33,7 @@ for TARGET in {r}:
     BODY
 if {r}.traced:
     {names} = {r}.bindings
+    {forget}
 """
 
 
@@ -78,7 +81,9 @@ class Rewriter(ast.NodeTransformer):
 
     def _region(self, template: str, usage: Usage) -> str:
         names = "[" + ", ".join(usage.assigned) + "]"
-        return template.format(r=f"{RUNTIME}{next(self._numbers)}", rt=RUNTIME, names=names, usage=tuple(usage))
+        forget = " = ".join([*usage.temporary, f"{RUNTIME}.FORGOTTEN"])  # or a later region would carry them
+        region = f"{RUNTIME}{next(self._numbers)}"
+        return template.format(r=region, rt=RUNTIME, names=names, forget=forget, usage=tuple(usage))
 
     def visit_If(self, node: Any) -> Any:
         if called_name(node.test) == "const_expr":

@@ -22,6 +22,8 @@ from .state import Node, Recorder, is_container, realize
 from .syntax import GIVEN, RESULT, RUNTIME, Path
 from .untracked import Untracked
 
+FORGOTTEN = Unbound(UnboundLocalError, "this variable has no value outside the run-time region that set it", lost=False)
+
 
 class Usage(NamedTuple):
     """What a statement does with the names of its function."""

@@ -393,3 +393,24 @@ def test_checks_at_run_time(run):
         with pytest.raises(flydsl.KernelError, match=text) as caught:
             run(function)
         assert caught.value.lineno == function.__code__.co_firstlineno + line
+
+
+def test_a_name_that_only_one_region_reads_can_be_assigned_in_another(same):
+    def two_loops(x):
+        total = 0
+        for i in range(x):
+            total += i
+        for i in range(x):  # noqa: B007
+            total += 2
+        return total
+
+    def two_arms(x):
+        total = 0
+        if x > 3:
+            t = x * x
+            total += t
+        elif x < 0:
+            t = -x
+        return total
+
+    same(two_loops, two_arms)

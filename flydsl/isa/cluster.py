@@ -76,16 +76,18 @@ class ClusterLoad(Instruction):
 @register
 @dataclass(frozen=True)
 class ClusterStore(Instruction):
-    """``st.async``. Operands: an address from ``mapa``, a 32-bit word, and an mbarrier in the same block."""
+    """``st.async``. Operands: an address from ``mapa``, an mbarrier in the same block, and 1, 2 or 4 32-bit words."""
 
     name, needs = "st_async", "clusters"
 
-    def ptx(self, code: Ptx, address: Val, word: Val, barrier: Val) -> None:
-        code.asm(
-            "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [$0], $1, [$2];", address, word, barrier
-        )
+    def ptx(self, code: Ptx, address: Val, barrier: Val, *words: Val) -> None:
+        shape, inputs = (f".v{len(words)}", registers(2, len(words))) if len(words) > 1 else ("", "$2")
+        name = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes{shape}.b32"
+        code.asm(f"{name} [$0], {inputs}, [$1];", address, barrier, *words)
 
-    def model(self, m: Machine, address: Val, word: Val, barrier: Val) -> None:
-        signal = mbarrier.locate(m, barrier)
-        m.deliver(m.shared(address, 4, 4), 4, signal).store(word)
-        mbarrier.update(m, signal, 0, -4)
+    def model(self, m: Machine, address: Val, barrier: Val, *words: Val) -> None:
+        signal, size = mbarrier.locate(m, barrier), 4 * len(words)
+        target = m.deliver(m.shared(address, size, size), size, signal)
+        for i, word in enumerate(words):
+            (target + 4 * i).store(word)
+        mbarrier.update(m, signal, 0, -size)

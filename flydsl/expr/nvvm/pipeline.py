@@ -14,6 +14,7 @@ from ..memory.shared_memory import make_smem_tensor
 from ..numeric import Int32, Int64, Integer, Numeric, Uint32
 from ..refusals import as_kind
 from ..values.structure import Composite
+from ..vector import Vector
 from .hardware import cluster_barrier
 from .operands import address_in, static_count
 
@@ -108,24 +109,28 @@ def cp_async_mbarrier_arrive(mbarrier: Mbarrier, *, noinc: bool = False) -> None
     cp_async.CpAsyncArrive(bool(noinc))(mbarrier._address())
 
 
-def cluster_store(pointer: Pointer, value: Numeric | float, block: int | Integer, mbarrier: Mbarrier) -> None:
-    """Send a 32-bit scalar to the shared memory of a block of the cluster, and tell its ``mbarrier`` of the 4 bytes.
+def cluster_store(pointer: Pointer, value: Numeric | Vector | float, block: int | Integer, mbarrier: Mbarrier) -> None:
+    """Send 32-bit elements to the shared memory of a block of the cluster, and tell its ``mbarrier`` of their bytes.
 
     Unlike :func:`cluster_barrier`, this publishes no other write. It does say that the thread's earlier reads are done.
 
     Args:
         pointer, mbarrier: as addresses in this block's own shared memory. Those of the other block are used.
-        value: is converted to the pointer's type.
+        value: a scalar, or a vector of 2 or 4, to whose size the address is aligned. It gets the pointer's type.
         block: the other block's :func:`cluster_rank`.
 
     Raises:
-        TypeError: if the pointer's type does not have 32 bits.
+        TypeError: if the pointer's type does not have 32 bits, or the vector has another length.
     """
     address = address_in(AddressSpace.Shared, pointer, "cluster_store")
     if pointer.dtype.width != 32:
         raise TypeError(f"cluster_store writes a 32-bit element, got {pointer}")
-    target, signal = (cluster.MapShared()(each, Int32(block)._ir())[0] for each in (address, mbarrier._address()))
-    cluster.ClusterStore()(target, pointer.dtype(value).bitcast(Int32)._ir(), signal)
+    elements = list(value) if isinstance(value, Vector) else [value]
+    if len(elements) not in (1, 2, 4):
+        raise TypeError(f"cluster_store writes 1, 2 or 4 elements, got {len(elements)}")
+    arrived = as_kind(mbarrier, Mbarrier, "cluster_store(mbarrier=...)")._address()
+    target, signal = (cluster.MapShared()(each, Int32(block)._ir())[0] for each in (address, arrived))
+    cluster.ClusterStore()(target, signal, *(pointer.dtype(each).bitcast(Int32)._ir() for each in elements))
 
 
 class PipelineState(NamedTuple):

@@ -297,19 +297,23 @@ def test_resident_clusters_is_what_runs_at_once(size, blocks_per_sm):
     assert seen.min().item() == size * resident_clusters("cuda", size, blocks_per_sm)
 
 
-def test_cluster_store_completes_the_receivers_mbarrier(device):
+@pytest.mark.parametrize("width", [1, 2, 4])
+def test_cluster_store_completes_the_receivers_mbarrier(width, device):
     needs_sm(device, 90)
 
     @flyc.kernel
     def kernel(out):
         lane, rank = fx.thread_idx.x, nvvm.cluster_rank()
-        inbox, arrived = fx.make_smem_tensor(32, fx.Float32), nvvm.Mbarrier.allocate()
+        inbox, arrived = fx.make_smem_tensor(32, fx.Float32, alignment=16), nvvm.Mbarrier.allocate()
         if lane == 0:
             arrived.init(1)
             nvvm.mbarrier_init_fence()
             arrived.arrive(expect_bytes=128)
         nvvm.cluster_barrier()
-        nvvm.cluster_store(fx.get_iter(inbox) + (31 - lane), 100 * rank + lane, (rank + 1) % 4, arrived)
+        values = [100 * rank + lane + width - 1 - i for i in range(width)]
+        if lane % width == 0:
+            value = values[0] if width == 1 else fx.Vector.from_elements(values)
+            nvvm.cluster_store(fx.get_iter(inbox) + (32 - width - lane), value, (rank + 1) % 4, arrived)
         arrived.wait(0)
         out[rank, lane] = inbox[lane]
 

@@ -48,8 +48,8 @@ def row_scan_kernel(data: fx.Tensor, scales: fx.Tensor, form: Format, factors: f
     batch, row = divmod(fx.block_idx.x * _ROW_WARPS + fx.warp_idx(), n)
     if batch >= batches:
         return
-    top, bottom, drop = 0, NAN_SCALE, 0
-    energy, signs, nonzero = fx.Float64(0), 0.0, 0.0
+    top, bottom, drop = map(fx.Int32, (0, NAN_SCALE, 0))
+    energy, signs, nonzero = fx.Float64(0), fx.Float32(0), fx.Float32(0)
     for first in range(0, blocks, LANES):
         block = fx.min(first + fx.lane_id(), blocks - 1)
         codes, scale = fx.get_iter(data[batch, row, None]), fx.Int32(scales[batch, row, block])
@@ -64,7 +64,8 @@ def row_scan_kernel(data: fx.Tensor, scales: fx.Tensor, form: Format, factors: f
         power = (fx.Int64(1023 + 2 * (scale - SCALE_BIAS)) << 52).bitcast(fx.Float64)
         energy, nonzero = energy + (scale == NAN_SCALE).select(math.nan, power) * squares, nonzero + count
     top, bottom, drop = map(fx.coop.warp_reduce, (top, bottom, drop), ("max", "min", "max"))
-    energy, signs, nonzero = (fx.coop.warp_reduce(total, "add") for total in (energy, signs, nonzero))
+    energy = fx.coop.warp_reduce(energy, "add")
+    signs, nonzero = (fx.coop.warp_reduce(total, "add") for total in (signs, nonzero))
 
     exponent = (nonzero > 0).select(top - headroom(form), SCALE_BIAS)
     folds = (top - bottom <= MAX_SPAN) & (drop <= _MAX_DROP) & (abs(exponent - SCALE_BIAS) <= MAX_EXPONENT)

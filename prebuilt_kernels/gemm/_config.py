@@ -40,7 +40,8 @@ class GemmConfig:
             ``"sm120"`` takes the same fields, and multiplies MX operands as they are. It has never run on hardware.
             gfx950 takes the tile, ``split_k``, ``wide_stores`` and ``use_async_copy``. The rest is Hopper's.
         tile_m, tile_n: the part of the output that a block computes.
-        warpgroups: how many of them multiply, each on an equal share of ``tile_n``.
+        warpgroups: how many of them multiply, each on an equal share of ``tile_n``. If that would be under 64, they
+            split ``stage_k`` too, and the product does not fold.
         split_k: how many blocks split each tile's K. On Hopper they are a cluster.
         stage_k: the values of K in a stage of the pipeline. A folded product has twice as many.
         blocks_per_sm: how many blocks share an SM's registers and shared memory.
@@ -54,8 +55,8 @@ class GemmConfig:
         k_splits: how many blocks split each tile's K.
 
     Raises:
-        ValueError: if a field is not one of its choices, which the message lists, or ``tile_n`` does not divide among
-            the warpgroups in multiples of 64.
+        ValueError: if a field is not one of its choices, which the message lists, or the warpgroups cannot divide
+            ``tile_n`` and ``stage_k`` in multiples of 64.
     """
 
     kernel: str = "hopper"
@@ -83,9 +84,11 @@ class GemmConfig:
                 continue
             if type(value) is not type(choices[0]) or value not in choices:
                 raise ValueError(f"{name} must be one of {choices}, got {value!r}")
-        if self.tile_n % (ATOM_ROWS * self.warpgroups):
+        k_groups, rest = divmod(ATOM_ROWS * self.warpgroups, self.tile_n)
+        if self.tile_n % (ATOM_ROWS * self.warpgroups) and (rest or self.stage_k % (ATOM_ROWS * k_groups)):
             raise ValueError(
-                f"each of {self.warpgroups} warpgroups takes a multiple of {ATOM_ROWS} of tile_n, got {self.tile_n}"
+                f"each of {self.warpgroups} warpgroups takes a multiple of {ATOM_ROWS} of tile_n and of stage_k, "
+                f"got {self.tile_n} and {self.stage_k}"
             )
 
     def _asdict(self) -> dict[str, object]:

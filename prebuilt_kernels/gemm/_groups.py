@@ -65,13 +65,27 @@ class TileTable(NamedTuple):
         return RowTile(*(self.entries[1 + number, field] for field in range(3)))
 
     @flyc.jit
-    def find(self, row: fx.Int32) -> tuple[fx.Int32, RowTile]:
-        """The number of a row's tile, and that tile. For a row of no group, the tile's end is not above the row."""
+    def find(self, row: fx.Int32) -> RowTile:
+        """A row's tile. For a row past the last group, its end is not above the row."""
         low, high = fx.Int32(0), self.tiles  # the tiles before `low` start at or before the row
         while low < high:
             middle = (low + high) // 2
             low, high = (middle + 1, high) if self.tile(middle).first <= row else (low, middle)
-        return (low - 1, self.tile(low - 1)) if low > 0 else (low, RowTile(low, low, low))
+        return self.tile(low - 1) if low > 0 else RowTile(low, low, low)
+
+    @flyc.jit
+    def find_together(self, row: fx.Int32) -> RowTile:
+        """The same in fewer steps, for a whole warp that has the same row. Each lane looks at one tile a step."""
+        lanes, low, span = fx.num_warp_threads(), fx.Int32(0), self.tiles
+        if span == 0:
+            return RowTile(low, low, low)
+        while span > 1:
+            step = fx.ceildiv(span, lanes)
+            mine = fx.lane_id() * step
+            is_reached = (self.tile(low + fx.min(mine, span - 1)).first <= row) & (mine < span)
+            skipped = fx.Int32(fx.ctpop(fx.ballot(is_reached) >> 1)) * step
+            low, span = low + skipped, fx.min(step, span - skipped)
+        return self.tile(low)
 
 
 def traced(table: fx.Tensor | None) -> TileTable | None:
@@ -95,9 +109,10 @@ def tile_table_kernel(
     """One warp, with a lane for each group. An offset that falls counts as the largest one before it."""
     groups, tiles, reached = fx.Int32(index.shape[0].unpack()), fx.Int32(0), fx.Int64(0)
     wait_for_inputs(fx.get_iter(index))
+    ahead = index[fx.min(fx.thread_idx.x, groups - 1)]
     for base in range(0, groups, fx.num_warp_threads()):
-        group = base + fx.thread_idx.x
-        value = fx.Int64(index[fx.min(group, groups - 1)])
+        group, value = base + fx.thread_idx.x, fx.Int64(ahead)
+        ahead = index[fx.min(group + fx.num_warp_threads(), groups - 1)]
         if by_row:
             matrix, start = fx.Int32(value), fx.Int64(group)
             end = start + fx.Int64((group < groups) & (value >= 0) & (value < matrices))

@@ -114,8 +114,7 @@ class Gemm(Operation[tuple[torch.Tensor]]):
     ) -> Iterator[tuple[Part, GemmConfig]]:
         """The launches of a checked product. An empty one has none."""
         x, b, kernel, k = self.a, stored(self.b), self.kernel(), self.b.shape[-1]
-        held = (x.data, x.scales, x.dtype) if isinstance(x, MXTensor) else (x, None, self.a_dtype)
-        a = Activations(*held, sources)
+        a = Activations(x.data, x.scales, x.dtype) if isinstance(x, MXTensor) else Activations(x, None, self.a_dtype)
         check_writable(out, [each for each in (a.data, a.scales, self.bias, *self.b._tensors) if each is not None])
         if not out.numel():
             return
@@ -125,7 +124,7 @@ class Gemm(Operation[tuple[torch.Tensor]]):
             b = Plain(data := out.new_zeros(sizes, dtype=torch.uint8), data[..., :1])
         elif a.format == "auto":
             a = a._replace(format="fp8" if self._gains_from_fp8(kernel, out, groups) else None)
-        whole = Operands(a, b, None if self.bias is None else self.bias.resolve_neg(), out)
+        whole = Operands(a._replace(sources=sources), b, None if self.bias is None else self.bias.resolve_neg(), out)
         for operands in Cutter(k, self.gated_by() is not None, groups is not None).parts(whole):
             yield self._part(operands, k, groups)
 

@@ -142,7 +142,7 @@ def split_k_kernel(result: Result, partials: fx.Tensor, is_wide: bool) -> None:
     rest, piece = divmod(fx.Uint32(fx.block_idx.x * _THREADS + fx.thread_idx.x), fx.Uint32(fx.ceildiv(result.n, width)))
     (batch, row), first = map(fx.Int32, divmod(rest, fx.Uint32(m))), fx.Int32(piece) * width
     wait_for_inputs()
-    rows = RowTile(fx.Int32(0), m, batch) if result.table is None else result.table.find(row)[1]
+    rows = RowTile(fx.Int32(0), m, batch) if result.table is None else result.table.find(row)
     if (batch < batches) & (row < rows.end):
         sums = fx.full(width, 0.0, fx.Float32)
         for split in range(batch * splits, (batch + 1) * splits):

@@ -154,9 +154,11 @@ CASES = {
         on("sm_90a", multiply, "fp4", 200, 392, 1312, tile_m=96, wide_stores=False),
         on("sm_90a", multiply, "f16", 200, 392, 544, tile_m=120),
         on("sm_90a", multiply, "fp4", 16, 136, 544, tile_m=16, split_k=2, wide_stores=False),
-        on("sm_90a", multiply, "bf16", 16, 136, 544, tile_m=16, split_k=2, wide_stores=False),
+        on("sm_90a", multiply, "bf16", 16, 136, 544, tile_m=16, tile_n=64, stage_k=128, split_k=2),
+        on("sm_90a", multiply, "bf16", 96, 128, 288, tile_m=96, split_k=2),  # the sums are sent over the stages
         on("sm_90a", multiply, "fp4", 1, 136, 2848, tile_m=8, stage_k=256, fold=False),  # one kernel
         on("sm_90a", multiply, "bf16", 8, 128, 16672, tile_m=8),  # its sums spill
+        on("sm_90a", multiply, "bf16", 8, 64, 33056, tile_m=8, tile_n=64, stage_k=512),  # those of both warpgroups
         on("sm_90a", fall_back, 32800),  # rows too long for registers
         on("sm_120a", multiply, "fp4", 35, 72, 1184, kernel="mma", block_m=48, block_n=32, k_splits=2, **WITH_PDL),
         on("sm_120a", multiply, "fp4", 67, 72, 416, kernel="sm120", block_m=64, block_n=64, stages=2),

@@ -36,6 +36,8 @@ def test_the_default_config(device, a, b, m):
         ("bf16", torch.float16, {"tile_m": 40, "tile_n": 192, "warpgroups": 3, "stage_k": 192, "split_k": 2}),
         ("fp8", torch.bfloat16, {"tile_m": 16, "stage_k": 256, "blocks_per_sm": 2}),
         ("bf16", torch.float16, {"tile_m": 64, "tile_n": 256, "warpgroups": 4, "split_k": 4, "stage_k": 128}),
+        ("bf16", torch.bfloat16, {"tile_m": 16, "tile_n": 64, "split_k": 3, "stage_k": 256}),  # warpgroups split K too
+        ("f16", torch.float32, {"tile_m": 40, "warpgroups": 4, "stage_k": 128}),  # and they alone, over the stages
     ],
 )
 def test_hopper_configs_with_a_batch_and_a_bias(hopper, a, out_dtype, settings):
@@ -50,6 +52,7 @@ def test_hopper_configs_with_a_batch_and_a_bias(hopper, a, out_dtype, settings):
         ("fp4", "fp4", 2848, {"stage_k": 256, "split_k": 3}, 1),
         ("fp6", "fp8", 96, {"stage_k": 128, "split_k": 2}, 1),  # one block has no share of K
         ("fp8", "fp4", 16384, {}, 1),
+        ("f16", "fp4", 1312, {"tile_n": 64, "warpgroups": 3, "stage_k": 192}, 1),
         ("f16", "fp4", 8160, {"stage_k": 128, "blocks_per_sm": 2}, 1),
         ("f16", "fp4", 8224, {"stage_k": 128, "blocks_per_sm": 2}, 2),
     ],

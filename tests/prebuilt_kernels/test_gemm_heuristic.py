@@ -32,7 +32,10 @@ def test_every_problem_gets_a_config_that_fits(batch, m, n, blocks, formats, out
     task = Problem(batch, m, n, 32 * blocks, *formats, out)
     config = choose_config(task, multiprocessors)
     plan = make_plan(config, task)
-    assert plan.pipeline_bytes + plan.token_bytes + plan.epilogue_bytes + 16 * plan.stages + 1024 <= 227 * 1024
+    assert (
+        plan.pipeline_bytes + plan.token_bytes + plan.epilogue_bytes + plan.inbox_bytes + 16 * plan.stages + 1024
+        <= 227 * 1024
+    )
     assert config.split_k == 1 or task.tiles(config.tile_m, config.tile_n) * config.split_k <= 2 * multiprocessors
     assert config in candidates(task, multiprocessors)  # or a saved winner would not outlive the heuristic
 
@@ -43,6 +46,14 @@ def test_most_of_the_card_gets_work(m, n, k):
     assert problem(m, n, k).tiles(config.tile_m, config.tile_n) * config.split_k >= H100 * 2 / 3
 
 
+@pytest.mark.parametrize("m", [1, 16])
+@pytest.mark.parametrize(("n", "k"), [(8192, 8192), (4096, 14336), (6144, 4096), (2880, 2880)])
+def test_few_tokens_never_put_two_blocks_on_an_sm(m, n, k):
+    """After another kernel they would crowd onto some SMs, which timing one product back to back does not show."""
+    plan = make_plan(choose_config(task := problem(m, n, k, may_fold=False), H100), task)
+    assert 2 * plan.pipeline_bytes > 227 * 1024
+
+
 def test_all_batch_sizes_share_a_few_configs():
     assert len({choose_config(problem(m), H100) for m in range(1, 8193, 8)}) <= 20
 
@@ -51,6 +62,8 @@ def test_all_batch_sizes_share_a_few_configs():
     ("m", "k", "dtype"),
     [
         (1, 8192, "fp8"),
+        (16, 8192, "bf16"),
+        (64, 8192, "fp4"),
         (64, 8192, "bf16"),
         (128, 8192, "fp6"),
         (512, 28672, "fp4"),

@@ -77,7 +77,8 @@ def test_the_sort_is_stable_and_skips_foreign_ids(count, experts, k, device):
     assert torch.equal(positions.long(), order.argsort().view(count, k).where(is_ours, -1))
     assert torch.equal(groups._index.long(), ids[is_ours].bincount(minlength=experts).cumsum(0))
     assert torch.equal(rows[: is_ours.sum()], x[order[: is_ours.sum()] // k])
-    assert torch.equal(permute(x, ids, experts, False, DIRECT).sources[: is_ours.sum()], order[: is_ours.sum()] // k)
+    sources = permute(x, ids, experts, False, DIRECT).sources
+    assert torch.equal(sources[: is_ours.sum()], order[: is_ours.sum()] // k)
 
 
 ROUTINGS = {

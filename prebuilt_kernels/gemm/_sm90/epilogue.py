@@ -16,13 +16,14 @@ from flydsl.extension.epilogue import TmaEpilogue, store_masked
 
 from .._activation import Activation
 from .._config import ATOM_ROWS
-from .mainloop import by_thread, warpgroup_mma
+from .mainloop import warpgroup_mma
 from .packing import WARPGROUP, rows_of
 from .plan import Plan
 from .scheduler import Tile
+from .split_k import SplitK
 from .storage import SharedStorage
 
-_ALL_CONSUMERS, _FIRST_WARPGROUP = 1, 2  # named barriers
+_FIRST_WARPGROUP = 1  # its named barrier
 
 
 class Output(NamedTuple):
@@ -46,7 +47,8 @@ def subtile_shape(plan: Plan, activation: Activation | None) -> tuple[int, int]:
 
 class Epilogue:
     def __init__(self, smem: SharedStorage, output: Output) -> None:
-        plan, self._smem, self._plan, self.output = smem.plan, smem, smem.plan, output
+        plan, self._plan, self.output = smem.plan, smem.plan, output
+        self._n_group, self._split_k = smem.warpgroup()[1], SplitK(smem) if plan.parts_k > 1 else None
         self._warpgroup, self._thread = divmod(fx.thread_idx.x, WARPGROUP)
         self._mma, self._tma = warpgroup_mma(plan.subtile_m), None
         if output.tma is not None:
@@ -59,7 +61,7 @@ class Epilogue:
         self._token_factors = end - (self._warpgroup + 1) * plan.tile_m
 
     def _first_row(self, tile: Tile, atom: int) -> fx.Int32:
-        return tile.n * self._plan.tile_n + (self._warpgroup * self._plan.atoms + atom) * ATOM_ROWS
+        return tile.n * self._plan.tile_n + (self._n_group * self._plan.atoms + atom) * ATOM_ROWS
 
     def _per_row(self, tile: Tile, vector: fx.Tensor) -> list[fx.Vector]:
         """A vector's elements for this thread's two rows of each atom. Rows past the edge are never stored."""
@@ -85,26 +87,28 @@ class Epilogue:
 
     @flyc.jit
     def store(self, acc: fx.Tensor, tile: Tile, factors: list[fx.Vector], folded: bool) -> None:
-        plan, output, mma = self._plan, self.output, self._mma
+        plan, output, mma, split_k = self._plan, self.output, self._mma, self._split_k
         biases = None if (bias := output.bias_of(tile)) is None else self._per_row(tile, bias)
         if folded:
             nvvm.cp_async_wait()
         else:  # all that is left of a factor is whether its row holds a NaN
             factors = [fx.where(fx.isnan(pair), pair, 1.0) for pair in factors]
-        if self._tma is not None:
+        if self._tma is not None and split_k is None:
             self._tma.acquire()
         elif folded:
             self._warpgroup_barrier()
-        if plan.split_k > 1:
-            parts = self._publish(acc)
 
         tCrC = fx.logical_divide(acc, (plan.subtile_m // 2, None))  # ((value, subtile), atom)
         tCsF = mma.partition_C(self._token_factors.view(fx.make_layout((ATOM_ROWS, plan.tile_m), (0, 1))))
-        subtiles = itertools.product(fx.range_constexpr(plan.atoms), fx.range_constexpr(plan.tile_m // plan.subtile_m))
+        subtiles = list(itertools.product(range(plan.atoms), range(plan.tile_m // plan.subtile_m)))
+        if split_k is not None:
+            split_k.exchange([tCrC[(None, m), atom] for atom, m in subtiles])
         for number, (atom, m) in enumerate(subtiles):
-            if plan.split_k == 1 or (number * plan.warpgroups + self._warpgroup) % plan.split_k == fx.block_idx.x:
-                values = tCrC[(None, m), atom].load() if plan.split_k == 1 else self._sum_parts(parts, number)
-                values = values.reshape(len(values)) * self._along_rows(factors[atom])
+            if split_k is None or split_k.owns(number):
+                values = tCrC[(None, m), atom].load().reshape(plan.subtile_m // 2)
+                if split_k is not None:
+                    values = split_k.total(number, values)
+                values *= self._along_rows(factors[atom])
                 if folded:
                     values *= tCsF[None, 0, m].load().reshape(len(values))
                 if biases is not None:
@@ -112,12 +116,10 @@ class Epilogue:
                 column = self._first_row(tile, atom)
                 if output.activation is not None:
                     values, column = output.activation._apply(*self._gate_and_up(values)), column >> 1
-                buffer = number * math.gcd(plan.warpgroups, plan.split_k) // plan.split_k % plan.buffers
+                buffer = number * math.gcd(plan.n_groups, plan.split_k) // plan.split_k % plan.buffers
                 self._store_subtile(values, tile, column, tile.rows.first + m * plan.subtile_m, buffer)
 
-        if plan.split_k > 1:
-            self._outlast_readers()
-        elif folded:
+        if folded and split_k is None:
             self._warpgroup_barrier()  # the next tile's factors overwrite these
 
     @flyc.jit
@@ -163,35 +165,3 @@ class Epilogue:
     def _along_rows(self, pair: fx.Vector) -> fx.Vector:
         subtile = self._mma.partition_C(fx.make_identity_tensor((ATOM_ROWS, self._plan.subtile_m)))
         return self._mma.broadcast_C(pair, subtile, axis=1).reshape(self._plan.subtile_m // 2)
-
-    # Split-K, through the cluster's shared memory. The blocks take the subtiles in turn.
-
-    @flyc.jit
-    def _publish(self, acc: fx.Tensor) -> fx.Tensor:
-        """Put the accumulator where the cluster can read it, which is over the pipeline's stages."""
-        plan = self._plan
-        if fx.thread_idx.x == 0:
-            self._smem.split_k_done.init(plan.split_k * plan.consumers // 32)
-            nvvm.mbarrier_init_fence()
-        part = by_thread(fx.recast_iter(fx.Float32, self._smem.stages), acc, plan.consumers)
-        nvvm.named_barrier(_ALL_CONSUMERS, plan.consumers)
-        part.store(acc.load())
-        nvvm.cluster_barrier()
-        return part
-
-    def _sum_parts(self, part: fx.Tensor, subtile: int) -> fx.Vector:
-        """In the order of the blocks, so that every run gives the same bits."""
-        vectors, lanes = self._plan.subtile_m // 8, []
-        for vector in range(subtile * vectors, (subtile + 1) * vectors):
-            pointer = fx.get_iter(part[None, vector])
-            first, *rest = (nvvm.cluster_load(pointer, block, fx.T.f32x4) for block in range(self._plan.split_k))
-            lanes += sum(rest, first)
-        return fx.Vector.from_elements(lanes)
-
-    @flyc.jit
-    def _outlast_readers(self) -> None:
-        """No block may exit while another reads its part. A cluster barrier would also wait for the stores."""
-        fx.warp_barrier()
-        if fx.lane_id() < self._plan.split_k:
-            self._smem.split_k_done.arrive(block=fx.lane_id(), scope=fx.SyncScope.Workgroup)
-        self._smem.split_k_done.wait(0)

@@ -10,7 +10,7 @@ import flydsl.compiler as flyc
 import flydsl.expr as fx
 
 from ..._operator import DIRECT
-from .._config import GemmConfig
+from .._config import ATOM_ROWS, GemmConfig
 from .._operands import Packed, Part
 from .._widen import Narrow
 from .fold import Flags, Folding, Summary, Workspace, launch_fold
@@ -33,6 +33,8 @@ def explain(part: Part, config: GemmConfig, is_given: bool) -> tuple[int, list[s
 
 
 def _why_not(part: Part, config: GemmConfig, is_given: bool) -> str:
+    if config.fold and config.tile_n < ATOM_ROWS * config.warpgroups:
+        return "the config's warpgroups split K, which only the bf16 loop does"
     if config.fold:
         return "the config leaves too few registers or too little shared memory for the fp8 loop"
     if is_given:

@@ -14,7 +14,6 @@ import flydsl.expr as fx
 from flydsl.expr import nvvm
 from flydsl.expr.nvvm import PipelineState
 
-from ..._pdl import wait_for_inputs
 from ...mx._formats import BLOCK
 from .._config import ATOM_ROWS
 from .._widen import Narrow
@@ -26,7 +25,7 @@ from .plan import Plan
 from .scheduler import Tile, TileScheduler
 from .storage import SharedStorage
 
-_PREFETCH_BYTES = 64 << 10  # for an SM: its first loads queue behind them
+_PREFETCH_BYTES, _FEW_BOXES = 64 << 10, 2  # for an SM: its first loads queue behind them
 _FEW_TOKENS = 64  # in a tile. A group that gets tiles so small has mostly just one
 
 
@@ -47,12 +46,12 @@ def hopper_kernel(plan: Plan, scheduler: TileScheduler, inputs: Inputs, output: 
             atom.prefetch()
     if inputs.token is not None:
         _prefetch_token(plan, inputs.token, inputs.k)
-    smem = SharedStorage(plan)
+    smem = SharedStorage(plan, scheduler.flags is not None)
     if scheduler.table is None:
         _prefetch_b(plan, scheduler, inputs)
-    wait_for_inputs()
+    nvvm.grid_dependency_wait()
 
-    scheduler = scheduler.with_groups()
+    scheduler = scheduler.started()
     if inputs.token is not None:
         _widen_token(smem, inputs.token, inputs.k)
     warp = fx.warp_idx()
@@ -68,23 +67,25 @@ def hopper_kernel(plan: Plan, scheduler: TileScheduler, inputs: Inputs, output: 
 
 
 def _producer(smem: SharedStorage, scheduler: TileScheduler, inputs: Inputs) -> None:
+    """The next kernel may start once the last load is issued. Sooner, it would crowd onto the first SMs with room."""
     is_b_read_once = scheduler.order.tiles_m == 1 if scheduler.table is None else smem.plan.tile_m <= _FEW_TOKENS
 
     def load(tile: Tile, folded: bool, position: tuple[fx.IntLike, PipelineState]) -> tuple[fx.IntLike, PipelineState]:
         number, state = position
-        if smem.plan.folds:
+        if scheduler.flags is not None:
             smem.tiles.push(number, tile, folded)
         return number + 1, _load_tile(smem, inputs, is_b_read_once, tile, folded, state)
 
     count, _ = scheduler.for_each(load, (0, PipelineState()))
-    if smem.plan.folds:
+    nvvm.launch_dependents()
+    if scheduler.flags is not None:
         smem.tiles.close(count)
 
 
 @flyc.jit
 def _consumer(smem: SharedStorage, scheduler: TileScheduler, inputs: Inputs, epilogue: Epilogue) -> None:
     compute, number, state = functools.partial(_compute_tile, smem, inputs, epilogue), fx.Int32(0), PipelineState()
-    if smem.plan.folds:
+    if scheduler.flags is not None:
         for folded in (False, True):  # one loop for both kinds of tile would spill registers
             while smem.tiles.has_tile(number, folded):
                 state, number = compute(smem.tiles.pop(number), folded, state), number + 1
@@ -153,8 +154,11 @@ def _prefetch_b(plan: Plan, scheduler: TileScheduler, inputs: Inputs) -> None:
     """Start the first boxes of B on their way to L2. Unlike a load, that is safe before the kernel ahead has ended."""
     # Outside the branch: values that LLVM reused from inside it would keep the main loop off uniform registers.
     first, end = (step * (1 + plan.folds) for step in _steps(plan, inputs.k, plan.folds))
+    count = max(1, _PREFETCH_BYTES // plan.blocks_per_sm // plan.b_bytes)
+    if plan.tile_m <= _FEW_TOKENS and not plan.folds:  # no long pass over A gives it time for more
+        count = min(count, _FEW_BOXES)
     if fx.thread_idx.x == 0:
-        (_, tile), count = scheduler.tile(fx.block_idx.y), max(1, _PREFETCH_BYTES // plan.blocks_per_sm // plan.b_bytes)
+        _, tile = scheduler.tile(fx.block_idx.y)
         for box in range(first, fx.min(first + count, end)):
             inputs.tma_b.prefetch(_b_box(plan, inputs, tile, box))
 

@@ -17,7 +17,7 @@ from .._groups import TileTable, traced
 from .._operands import Part
 from .._widen import Narrow, batch_last, empty_bf16, widened
 from .epilogue import Output, subtile_shape
-from .fold import MAX_KEPT, Flags, Folding, Workspace, error_limit, launch_fold
+from .fold import MAX_KEPT, Factors, Flags, Folding, Workspace, error_limit, launch_fold
 from .kernel import Inputs, hopper_kernel
 from .packing import PANEL_BYTES, packed_tile_bytes
 from .plan import Plan, make_plan
@@ -36,12 +36,12 @@ def launch(part: Part, config: GemmConfig, work: Work) -> None:
     blocks = (
         problem.tiles(plan.tile_m, plan.tile_n) if table is None else (len(table) - 1) * -(-problem.n // plan.tile_n)
     )
-    if plan.split_k == 1:
+    if plan.parts_k == 1:
         blocks = min(blocks, part.sms * plan.blocks_per_sm)
     elif blocks > _MAX_CLUSTERS:
         raise ValueError(f"config splits K, which is for at most {_MAX_CLUSTERS} tiles, but there are {blocks}")
     tile = plan.tile_m * plan.tile_n
-    spill = work.empty(part.out, (blocks * plan.split_k * tile,), torch.float32) if plan.long_k else None
+    spill = work.empty(part.out, (blocks * plan.parts_k * tile,), torch.float32) if plan.long_k else None
     operands = a.data, a.scales, a.sources, b.tiles, b.factors, part.bias, part.out, table, spill, blocks
     if plan.folds:
         folding = make_folding(part, plan)
@@ -96,16 +96,16 @@ def _launch_folded(
     plan, activation, folding = static
     workspace = Workspace(e4m3, wide, token_factors, Flags(token_flags, row_flags, counters))
     narrow = Narrow(data, scales, folding.a, sources)
-    launch_fold(folding, narrow, traced(table), workspace, row_factors, columns, summary, sms)
+    factors = launch_fold(folding, narrow, traced(table), workspace, row_factors, columns, summary, sms)
     forms = wide[0, None, None], fx.recast_iter(fx.Float8E4M3FN, fx.get_iter(e4m3)).view(e4m3.layout)
     a, k = [batch_last(x, out.shape[0].unpack()) for x in forms], fx.Int32(e4m3.shape[1].unpack())
     output = Output(out, None, bias, activation, table is not None, row_factors, token_factors, spill)
-    _launch_gemm(plan, blocks, b, a, None, workspace.flags, traced(table), k, output)
+    _launch_gemm(plan, blocks, b, a, None, (workspace.flags, factors), traced(table), k, output)
 
 
 def _launch_gemm(
     plan: Plan, blocks: fx.Int32, b: fx.Tensor, a: list[fx.Tensor], token: Narrow | None,
-    flags: Flags | None, table: TileTable | None, k: fx.Int32, output: Output,
+    folded: tuple[Flags, Factors] | None, table: TileTable | None, k: fx.Int32, output: Output,
 ) -> None:  # fmt: skip
     """Make the TMA atoms and the scheduler. Under split-K, ``blocks`` counts clusters."""
     (batch, m, _), (matrices, atoms, length, _) = map(fx.Int32, output.tensor.shape.unpack()), b.shape.unpack()
@@ -119,14 +119,15 @@ def _launch_gemm(
     tma_c = nvvm.make_tma_atom(gC, nvvm.make_swizzled_layout(subtile, gC.dtype, 0)) if plan.store_bytes else None
     order = PersistentScheduler(fx.ceildiv(m, plan.tile_m), fx.ceildiv(n, plan.tile_n), batch, _GROUP_M)
     is_even = plan.folds and plan.blocks_per_sm == 1 and table is None
-    scheduler = TileScheduler(
-        plan.tile_m, order, table, flags, _fewest_blocks(order.tiles, blocks) if is_even else blocks
-    )
+    flags, factors = folded or (None, False)
+    flags, only_tile = (flags, None) if plan.parts_k == 1 else (None, factors)
+    folding_blocks = _fewest_blocks(order.tiles, blocks) if is_even else blocks
+    scheduler = TileScheduler(plan.tile_m, order, table, flags, only_tile, folding_blocks)
     inputs = Inputs(tma_b, tma_a, token, batch, fx.Int32(atoms), k)
     hopper_kernel(plan, scheduler, inputs, output._replace(tensor=gC, tma=tma_c)).launch(
         grid=(plan.split_k, blocks),
         block=plan.threads,
-        cluster=plan.split_k if plan.split_k > 1 else None,
+        cluster=plan.split_k if plan.parts_k > 1 else None,
         dependent=True,
         value_attrs={"nvvm.minctasm": plan.blocks_per_sm},
     )

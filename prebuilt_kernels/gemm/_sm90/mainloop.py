@@ -35,7 +35,8 @@ def mainloop_bf16(acc: fx.Tensor, smem: SharedStorage, state: PipelineState, ste
     plan, pipeline, offsets = smem.plan, smem.pipeline, smem.b_offsets()
     mma = warpgroup_mma(plan.tile_m)
     tCsA = mma.partition_B(smem.sA(fx.BFloat16))  # (V, 1, k16, panel, stage)
-    tiles = list(itertools.product(range(plan.k_tiles(False)), range(plan.atoms)))
+    share, (k_group, _) = plan.k_tiles(False) // plan.k_groups, smem.warpgroup()
+    tiles = list(itertools.product(range(share), range(plan.atoms)))
     halves = [(0,), (1,)] if len(tiles) % 2 else [(0, 1)]  # MX blocks for a turn: a stage needs an even number of turns
     tCrB = [mma.make_fragment_A((ATOM_ROWS, TILE_K // len(halves))) for _ in range(2)]
     if steps <= 0:  # with no wgmma on the way to the last wait, ptxas would serialise them all
@@ -54,7 +55,8 @@ def mainloop_bf16(acc: fx.Tensor, smem: SharedStorage, state: PipelineState, ste
                 first = smem.load_b(ahead, *tiles[0], offsets)
             nvvm.wgmma_fence()
             for term in fx.range_constexpr(plan.terms):
-                panel = tCsA[None, None, None, k_tile * plan.terms + term, step if plan.single_token else state.stage]
+                number = (k_group * share + k_tile) * plan.terms + term
+                panel = tCsA[None, None, None, number, step if plan.single_token else state.stage]
                 fx.gemm(mma, tCrC, tCrB[turn % 2], along_k(panel, 2 * len(blocks), blocks[0]), tCrC)
             nvvm.wgmma_commit()
             nvvm.wgmma_wait(1)
@@ -76,9 +78,10 @@ def mainloop_bf16_long(
     acc: fx.Tensor, smem: SharedStorage, state: PipelineState, steps: fx.Int32, spill: fx.Tensor
 ) -> PipelineState:
     """The same, promoting every ``LONG_K`` values. There are no registers for that, so the total is in ``spill``."""
-    plan, interval = smem.plan, LONG_K // smem.plan.stage_k
+    plan, interval = smem.plan, LONG_K * smem.plan.k_groups // smem.plan.stage_k
     block = fx.Int64(fx.block_idx.y * plan.split_k + fx.block_idx.x)
-    total = by_thread(fx.get_iter(spill).aligned(16) + block * (plan.tile_m * plan.tile_n), acc, plan.consumers)
+    layout = fx.make_layout((4, plan.consumers, fx.size(acc) // 4))  # a warp's 16-byte accesses are contiguous
+    total = (fx.get_iter(spill).aligned(16) + block * fx.size(layout)).view(layout)[None, fx.thread_idx.x, None]
     for start in range(0, steps, interval):
         acc.fill(0)
         state = mainloop_bf16(acc, smem, state, fx.min(interval, steps - start))
@@ -87,9 +90,3 @@ def mainloop_bf16_long(
         if start + interval < steps:
             total.store(acc.load())
     return state
-
-
-def by_thread(memory: fx.Pointer, acc: fx.Tensor, threads: int) -> fx.Tensor:
-    """Room for this thread's accumulator, as (4, vector), such that a warp's 16-byte accesses are contiguous."""
-    layout = fx.make_layout((4, threads, fx.size(acc) // 4))
-    return memory.view(layout)[None, fx.thread_idx.x, None]

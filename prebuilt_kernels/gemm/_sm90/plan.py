@@ -13,6 +13,7 @@ from .packing import PANEL_BYTES, PANEL_K, TILE_K, WARPGROUP, packed_tile_bytes
 SHARED_BYTES = 227 * 1024
 _RESERVED = 2048  # for barriers, the queue of tiles, alignment, and the 1 KiB that the driver keeps for each block
 LONG_K = 16384  # the tensor cores' f32 sums round toward zero; this many values should lose under 2e-4
+_INBOX_BYTES, _HALF_BYTES = 16 << 10, 114 << 10
 _TOKEN_VALUES = 16384  # that a block has room for, of a single token
 
 
@@ -29,14 +30,29 @@ class Plan(NamedTuple):
     terms: int  # the bf16 values that add up to one of A
     folds: bool  # whether the fp8 loop is there beside the bf16 one
     promotion: int  # the values of K that the fp8 loop sums on the tensor cores, before it adds them in f32
-    long_k: bool  # whether a block's part of K may exceed LONG_K
+    long_k: bool  # whether a warpgroup's part of K may exceed LONG_K
     store_bytes: int  # of an output element, if TMA stores the output; else 0
     single_token: bool = False  # whether A is one row, which the block widens and keeps in shared memory
 
     @property
+    def n_groups(self) -> int:
+        """The warpgroups along N."""
+        return min(self.warpgroups, self.tile_n // ATOM_ROWS)
+
+    @property
+    def k_groups(self) -> int:
+        """The warpgroups along K. Each takes an equal share of every stage."""
+        return self.warpgroups // self.n_groups
+
+    @property
+    def parts_k(self) -> int:
+        """The warpgroups, of all blocks, whose sums add up to an output. With several, a block has only one tile."""
+        return self.split_k * self.k_groups
+
+    @property
     def atoms(self) -> int:
         """The ``wgmma`` atoms that each warpgroup has along N."""
-        return self.tile_n // (ATOM_ROWS * self.warpgroups)
+        return self.tile_n // (ATOM_ROWS * self.n_groups)
 
     @property
     def consumers(self) -> int:
@@ -44,8 +60,18 @@ class Plan(NamedTuple):
 
     @property
     def subtile_m(self) -> int:
-        """The tokens that the epilogue stores at a time."""
-        return next(tokens for tokens in (32, 24, 16, 8) if self.tile_m % tokens == 0)
+        """The tokens that the epilogue stores at a time. Under split-K they are few enough to give each block some."""
+        most = max(8, self.tile_m * (self.tile_n // ATOM_ROWS) // self.split_k)
+        return next(tokens for tokens in (32, 24, 16, 8) if self.tile_m % tokens == 0 and tokens <= most)
+
+    @property
+    def subtiles(self) -> int:
+        return self.tile_m // self.subtile_m * (self.tile_n // ATOM_ROWS)
+
+    @property
+    def owned_subtiles(self) -> int:
+        """The most that a block stores."""
+        return -(-self.subtiles // self.split_k)
 
     # Shared memory
 
@@ -92,18 +118,31 @@ class Plan(NamedTuple):
         return self.a_bytes + (1 + self.folds) * self.b_bytes
 
     @property
+    def received_bytes(self) -> int:
+        """Under split-K, of the other parts of one subtile."""
+        return (self.parts_k - 1) * 4 * ATOM_ROWS * self.subtile_m
+
+    @property
+    def inbox_bytes(self) -> int:
+        """What a block receives has room of its own if it is small, which saves a barrier. Or it overwrites stages."""
+        needed = self.owned_subtiles * self.received_bytes
+        return needed if needed <= min(_INBOX_BYTES, self._room - 2 * (self._buffer_bytes + self._stage_bytes)) else 0
+
+    @property
     def _room(self) -> int:
-        """For the stages and the epilogue's buffers."""
+        """For the stages, the inbox and the epilogue's buffers."""
         return SHARED_BYTES // self.blocks_per_sm - _RESERVED - self._factor_bytes - self.token_bytes
 
     @property
     def stages(self) -> int:
-        return min(16, (self._room - 2 * self._buffer_bytes) // self._stage_bytes)
+        """With few tokens a deep pipeline is slower. Just over half of an SM keeps other blocks off it."""
+        most = max(4, -(-_HALF_BYTES // self._stage_bytes)) if self.tile_m <= 16 else 16
+        return min(16, most, (self._room - self.inbox_bytes - 2 * self._buffer_bytes) // self._stage_bytes)
 
     @property
     def buffers(self) -> int:
         """The epilogue also gets what the stages leave. With more buffers it waits less for TMA."""
-        fitting = (self._room - self.pipeline_bytes) // max(1, self._buffer_bytes)
+        fitting = (self._room - self.inbox_bytes - self.pipeline_bytes) // max(1, self._buffer_bytes)
         return max(2, min(fitting, self.atoms * self.tile_m // self.subtile_m))
 
     @property
@@ -112,8 +151,7 @@ class Plan(NamedTuple):
 
     @property
     def pipeline_bytes(self) -> int:
-        """Split-K uses the stages again, to exchange the accumulators."""
-        return max(self.stages * self._stage_bytes, 4 * self.tile_n * self.tile_m * (self.split_k > 1))
+        return max(self.stages * self._stage_bytes, self.owned_subtiles * self.received_bytes - self.inbox_bytes)
 
     # Registers
 
@@ -168,9 +206,10 @@ def make_plan(config: GemmConfig, problem: Problem, bf16_output: bool | None = N
         terms=problem.terms,
         folds=config.fold and problem.may_fold,
         promotion=promotion_interval(FORMATS[problem.a], form, problem.n, is_bf16) if problem.may_fold else PANEL_K,
-        long_k=problem.k > LONG_K * config.split_k,
+        long_k=False,
         store_bytes={"16-bit": 2, "f32": 4, "narrow": 0}[problem.out] * config.wide_stores,
     )
+    plan = plan._replace(long_k=problem.k > LONG_K * plan.parts_k, folds=plan.folds and plan.k_groups == 1)
     if plan.atoms > 1 or plan.stages < 2 * plan.stages_together(plan.folds):  # the loop over pairs of panels needs that
         plan = plan._replace(promotion=min(plan.promotion, PANEL_K))
     if not plan.fits_registers or plan.stages < 2:  # the fp8 loop needs more of both

@@ -11,7 +11,7 @@ from flydsl.expr import nvvm
 from flydsl.extension.schedulers import PersistentScheduler
 
 from .._groups import RowTile, TileTable
-from .fold import Flags
+from .fold import Factors, Flags
 from .plan import Plan
 
 State = TypeVar("State")
@@ -30,11 +30,20 @@ class TileScheduler(NamedTuple):
     order: PersistentScheduler
     table: TileTable | None  # of the groups' tiles along M
     flags: Flags | None
+    only_tile: Factors | fx.Boolean | bool | None  # if a block has just one: whether it folds, or where to see that
     blocks: fx.Int32  # that take part if all tiles fold
 
-    def with_groups(self) -> TileScheduler:
-        """Once the kernel before has ended, the table says how many tiles there are."""
-        return self if self.table is None else self._replace(order=self.order._replace(tiles_m=self.table.tiles))
+    @flyc.jit
+    def started(self) -> TileScheduler:
+        """Once the kernel before has ended, whole warps learn how many tiles there are, and if a single one folds."""
+        order = self.order if self.table is None else self.order._replace(tiles_m=self.table.tiles)
+        if not isinstance(self.only_tile, Factors):
+            return self._replace(order=order)
+        (tokens, weights), folds = self.only_tile, fx.Boolean(False)
+        if fx.block_idx.y < order.tiles:
+            _, (n, batch, (first, end, matrix)) = self._replace(order=order).tile(fx.block_idx.y)
+            folds = tokens.folds(batch, first, end) & weights.folds(matrix, n * weights.tile)
+        return self._replace(order=order, only_tile=folds)
 
     def tile(self, number: fx.Int32) -> tuple[fx.Int32, Tile]:
         """Its index along M, and the tile."""
@@ -50,6 +59,11 @@ class TileScheduler(NamedTuple):
         then go to whichever block is free, so that a few slow tiles delay no one.
         """
         flags, first, tiles = self.flags, fx.block_idx.y, self.order.tiles
+        if self.only_tile is not None:  # in a loop, split-K's epilogue would keep the main loop off uniform registers
+            if first < tiles:
+                _, tile = self.tile(first)
+                state = work(tile, True, state) if self.only_tile else work(tile, False, state)
+            return state
         all_fold = flags is not None and flags.any_unfolded[0] == 0
         has_folded = all_fold and first < self.blocks
         if not all_fold:

@@ -26,7 +26,7 @@ def b_layout(plan: Plan, *outer: int) -> fx.Layout:
 class SharedStorage:
     """Every thread of the block makes it, which ends with a barrier."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, has_queue: bool) -> None:
         self.plan = plan
         self.stages = fx.get_iter(fx.make_smem_tensor(plan.pipeline_bytes, fx.Uint8, alignment=1024))
         self.epilogue = fx.get_iter(fx.make_smem_tensor(plan.epilogue_bytes, fx.Uint8, alignment=1024))
@@ -34,10 +34,33 @@ class SharedStorage:
         if plan.single_token:
             shape = plan.token_bytes // 2 // plan.terms, plan.terms
             self.token = fx.make_smem_tensor(shape, fx.BFloat16, alignment=PANEL_BYTES)
-        if plan.folds:
+        if has_queue:
             self.tiles = TileQueue(plan)
-        self.split_k_done = nvvm.Mbarrier.allocate()
-        self.pipeline = nvvm.Pipeline(plan.stages, releases=plan.consumers // 32)
+        if plan.parts_k > 1:
+            own = (
+                fx.get_iter(fx.make_smem_tensor(plan.inbox_bytes, fx.Uint8, alignment=16)) if plan.inbox_bytes else None
+            )
+            self.inbox = fx.recast_iter(fx.Float32, self.stages if own is None else own)
+            self.parts_arrived = nvvm.Mbarrier.allocate()
+            self._expect_parts()
+        is_sent_to = plan.split_k > 1 and plan.inbox_bytes > 0  # with no later barrier of the cluster
+        self.pipeline = nvvm.Pipeline(plan.stages, releases=plan.consumers // 32, cluster=is_sent_to)
+
+    @flyc.jit
+    def _expect_parts(self) -> None:
+        plan = self.plan
+        if fx.thread_idx.x == 0:
+            owned = (plan.subtiles + plan.split_k - 1 - fx.block_idx.x) // plan.split_k
+            self.parts_arrived.init(1)
+            self.parts_arrived.arrive(expect_bytes=owned * plan.received_bytes)
+
+    def warpgroup(self) -> tuple[fx.IntLike, fx.IntLike]:
+        """This consumer's place along K and along N. The whole warp calls this."""
+        plan = self.plan
+        if plan.k_groups == 1:
+            return 0, fx.thread_idx.x // WARPGROUP if plan.n_groups > 1 else 0
+        k_group, n_group = divmod(fx.warp_idx() // (WARPGROUP // 32), plan.n_groups)
+        return k_group, n_group if plan.n_groups > 1 else 0
 
     def sA(self, dtype: fx.DType) -> fx.Tensor:
         """The stages of A, in the type of the loop that uses them, as (token, k, panel, stage).
@@ -58,8 +81,9 @@ class SharedStorage:
 
     def b_offsets(self) -> list[fx.Int32]:
         """In bytes, from the first warpgroup's part of a box of B to this thread's part of its own warpgroup's."""
-        plan, (warpgroup, thread) = self.plan, divmod(fx.thread_idx.x, WARPGROUP)
-        return [warpgroup * (plan.b_bytes // plan.warpgroups) + offset for offset in thread_offsets(thread, plan.form)]
+        plan, (k_group, n_group) = self.plan, self.warpgroup()
+        start = (n_group * plan.k_groups + k_group) * (plan.b_bytes // plan.warpgroups)
+        return [start + offset for offset in thread_offsets(fx.thread_idx.x % WARPGROUP, plan.form)]
 
     def load_b(self, state: nvvm.PipelineState, k_tile: int, atom: int, offsets: list[fx.Int32]) -> PackedFragment:
         """This thread's part of one packed tile of a stage, given its :meth:`b_offsets`."""

@@ -6,11 +6,12 @@ A row that must not fold, of either operand, gets a negative factor, and a tile 
 
 from .activations import MAX_KEPT, Folding, Workspace, launch_fold
 from .error_model import Summary, error_limit, promotion_interval
-from .flags import Flags
+from .flags import Factors, Flags
 from .weights import launch_scan
 
 __all__ = [
     "MAX_KEPT",
+    "Factors",
     "Flags",
     "Folding",
     "Summary",

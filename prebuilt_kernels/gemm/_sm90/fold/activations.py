@@ -21,7 +21,7 @@ from ..._operands import Part
 from ..._widen import Narrow
 from ..packing import SIGNS, pack_e4m3
 from .error_model import MAX_EXPONENT, Summary, signal_and_noise
-from .flags import LANES, Flags, Side, launch_flags
+from .flags import LANES, Factors, Flags, Side, launch_flags
 
 State = TypeVar("State")
 _E4M3 = FORMATS["fp8"]
@@ -66,7 +66,7 @@ class Folding(NamedTuple):
 def launch_fold(
     folding: Folding, narrow: Narrow, table: TileTable | None, target: Workspace, row_factors: fx.Tensor,
     columns: fx.Tensor, summary: fx.Tensor, sms: fx.IntLike,
-) -> None:  # fmt: skip
+) -> Factors:  # fmt: skip
     """Fill the workspace, given what the scan of the weights found."""
     rows, k = target.e4m3.shape.unpack()
     warps = fx.min(fx.ceildiv(k // BLOCK, LANES), _LONG_WARPS if folding.is_long else LANES)
@@ -77,6 +77,7 @@ def launch_fold(
     launch_pdl(call, grid=rows, block=LANES * warps, smem=smem, value_attrs=registers)
     tokens, weights = map(Side, (target.factors, row_factors), target.flags[:2], folding.tile)
     launch_flags(tokens, weights, target.flags.any_unfolded, table, summary, narrow, target.bf16)
+    return Factors(tokens, weights)
 
 
 class _Token:
@@ -117,9 +118,7 @@ def fold_kernel(
     if row == 0 and fx.thread_idx.x == 0:
         target.flags.counters[0] = target.flags.counters[1] = 0
     if table is not None:
-        if narrow.sources is not None:
-            nvvm.prefetch(*narrow.pointers(row, first))
-        _, (_, end, batch) = table.find(row)
+        _, end, batch = table.find_together(row)
         if row >= end:
             return
         sizes = fx.get_iter(columns[batch, None]).aligned(VECTOR_BYTES)

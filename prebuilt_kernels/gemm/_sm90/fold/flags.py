@@ -46,9 +46,16 @@ class Side(NamedTuple):
     def folds(self, batch: fx.Int32, first: fx.IntLike, end: fx.Int32 | None = None) -> fx.Boolean:
         """Whether all rows of the tile from ``first`` on do. The whole warp calls this."""
         factors = self.factors[batch, None]
-        last = (fx.min(first + self.tile, fx.Int32(factors.shape[0].unpack())) if end is None else end) - 1
+        last = fx.min(first + self.tile if end is None else end, fx.Int32(factors.shape[0].unpack())) - 1
         mine = [factors[fx.min(first + start + fx.lane_id(), last)] for start in range(0, self.tile, LANES)]
         return fx.ballot(functools.reduce(fx.minnumf, mine) < 0) == 0
+
+
+class Factors(NamedTuple):
+    """A block that has a single tile needs no flags: its warps look at that tile's factors."""
+
+    tokens: Side
+    weights: Side
 
 
 def launch_flags(
@@ -73,18 +80,14 @@ def flag_kernel(
     lacking, first, end = fx.make_smem_tensor((2, _WARPS), fx.Int32), fx.Int32(0), fx.Int32(0)  # rows that lack bf16
     wait_for_inputs()
     if batch < tokens.flags.shape[0] and (table is None or tile < table.tiles):
-        rows = (
-            RowTile(tile * tokens.tile, fx.min((tile + 1) * tokens.tile, m), batch)
-            if table is None
-            else table.tile(tile)
-        )
+        rows = RowTile(tile * tokens.tile, (tile + 1) * tokens.tile, batch) if table is None else table.tile(tile)
         all_weights_fold, folds = Summary.load(summary, rows.matrix).unfolded == 0, tokens.folds(batch, *rows[:2])
         if fx.block_idx.y == 0 and fx.lane_id() == 0:
             tokens.flags[batch, tile] = folds
             if ~(folds & all_weights_fold):
                 fx.atomic_store(any_unfolded, 1, syncscope=fx.SyncScope.Agent)
         if ~folds & all_weights_fold:  # or the pass has written every token in bf16
-            first, end = batch * m + rows.first, batch * m + rows.end
+            first, end = batch * m + rows.first, batch * m + fx.min(rows.end, m)
     if fx.lane_id() == 0:
         lacking[0, warp], lacking[1, warp] = first, end
     _flag_weights(weights, summary)

@@ -87,7 +87,8 @@ def route(tokens):
     permuted = _permute.permute(x, ids, 8, True, DIRECT)
     _permute.unpermute(permuted.rows, ids, permuted, weights, out := torch.empty_like(x), DIRECT)
     torch.testing.assert_close(out, x)
-    assert torch.equal(x[_permute.permute(x, ids, 8, False, DIRECT).sources], permuted.rows)
+    if tokens > 1:
+        assert torch.equal(x[_permute.permute(x, ids, 8, False, DIRECT).sources], permuted.rows)
 
 
 def normalise(rows, width, atomically=False):

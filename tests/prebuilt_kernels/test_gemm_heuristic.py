@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flydsl.compiler as flyc
-from prebuilt_kernels import MXTensor, launch_gemm, preshuffle, quantize_mx
+from flydsl.runtime.device import device_properties
+from prebuilt_kernels import GemmConfig, MXTensor, launch_gemm, preshuffle, quantize_mx
 from prebuilt_kernels.gemm._config import Problem
 from prebuilt_kernels.gemm._sm90.heuristic import candidates, choose_config
 from prebuilt_kernels.gemm._sm90.plan import make_plan
@@ -46,12 +47,12 @@ def test_most_of_the_card_gets_work(m, n, k):
     assert problem(m, n, k).tiles(config.tile_m, config.tile_n) * config.split_k >= H100 * 2 / 3
 
 
-@pytest.mark.parametrize("m", [1, 16])
-@pytest.mark.parametrize(("n", "k"), [(8192, 8192), (4096, 14336), (6144, 4096), (2880, 2880)])
-def test_few_tokens_never_put_two_blocks_on_an_sm(m, n, k):
+def test_an_sm_has_room_for_no_more_than_its_share_of_the_blocks(ptxas):
     """After another kernel they would crowd onto some SMs, which timing one product back to back does not show."""
-    plan = make_plan(choose_config(task := problem(m, n, k, may_fold=False), H100), task)
-    assert 2 * plan.pipeline_bytes > 227 * 1024
+    config = GemmConfig(tile_m=8, tile_n=64, warpgroups=1, blocks_per_sm=3)
+    for share in (1, 2, 3):
+        a, b = operands(8, 64 * share * device_properties("cpu").multiprocessors, 64, "bf16", device="cpu")
+        assert flyc.kernel_info(launch_gemm, a, b, config=config)[-1].blocks_per_sm == share
 
 
 def test_all_batch_sizes_share_a_few_configs():

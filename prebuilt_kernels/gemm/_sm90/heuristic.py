@@ -84,7 +84,7 @@ def estimate(config: GemmConfig, problem: Problem, sms: int) -> float:
     unpacking = loop.unpacking * (_FOLDING_FP8 if plan.folds and problem.b == "fp8" else 1)
     per_stage = plan.k_tiles(plan.folds)
     filling = plan.a_bytes / per_stage / _SHARED_BYTES + _ISSUE / per_stage
-    # However few the blocks, they fill the first SMs that the kernel before leaves.
+    # Blocks that are made to share an SM count as sharing it. If they are too few for that, larger ones do better.
     step = plan.blocks_per_sm * (plan.tile_n // ATOM_ROWS * math.hypot(multiplying, unpacking) + filling)
     steps = math.ceil(problem.k / (TILE_K * per_stage * plan.split_k)) * per_stage
     tile = _TILE + steps * max(step, (loop.waiting + multiplying) / plan.k_groups) * (

@@ -67,7 +67,7 @@ def hopper_kernel(plan: Plan, scheduler: TileScheduler, inputs: Inputs, output: 
 
 
 def _producer(smem: SharedStorage, scheduler: TileScheduler, inputs: Inputs) -> None:
-    """The next kernel may start once the last load is issued. Sooner, it would crowd onto the first SMs with room."""
+    """The next kernel may start once the last load is issued. Its prefetches then keep memory busy."""
     is_b_read_once = scheduler.order.tiles_m == 1 if scheduler.table is None else smem.plan.tile_m <= _FEW_TOKENS
 
     def load(tile: Tile, folded: bool, position: tuple[fx.IntLike, PipelineState]) -> tuple[fx.IntLike, PipelineState]:

@@ -42,7 +42,8 @@ def launch(part: Part, config: GemmConfig, work: Work) -> None:
         raise ValueError(f"config splits K, which is for at most {_MAX_CLUSTERS} tiles, but there are {blocks}")
     tile = plan.tile_m * plan.tile_n
     spill = work.empty(part.out, (blocks * plan.parts_k * tile,), torch.float32) if plan.long_k else None
-    operands = a.data, a.scales, a.sources, b.tiles, b.factors, part.bias, part.out, table, spill, blocks
+    grid = blocks, plan.padding_bytes(-(-blocks * plan.split_k // part.sms))
+    operands = a.data, a.scales, a.sources, b.tiles, b.factors, part.bias, part.out, table, spill, *grid
     if plan.folds:
         folding = make_folding(part, plan)
         extra = b.columns, b.summary, *folding.allocate(part, table, work), part.sms
@@ -76,21 +77,21 @@ def make_folding(part: Part, plan: Plan) -> Folding:
 def _launch_bf16(
     data: fx.Tensor, scales: fx.Tensor | None, sources: fx.Tensor | None, b: fx.Tensor, row_factors: fx.Tensor,
     bias: fx.Tensor | None, out: fx.Tensor, table: fx.Tensor | None, spill: fx.Tensor | None, blocks: fx.Int32,
-    wide: fx.Tensor | None, k: fx.Int32, static: fx.Constexpr[tuple[Plan, Activation | None, str]],
+    padding: fx.Int32, wide: fx.Tensor | None, k: fx.Int32, static: fx.Constexpr[tuple[Plan, Activation | None, str]],
 ) -> None:  # fmt: skip
     plan, activation, format = static
     narrow = Narrow(data, scales, FORMATS.get(format), sources)
     a, token = ([], narrow) if plan.single_token else ([widened(narrow, wide, out.shape[0].unpack())], None)
     output = Output(out, None, bias, activation, table is not None, row_factors, None, spill)
-    _launch_gemm(plan, blocks, b, a, token, None, traced(table), k, output)
+    _launch_gemm(plan, blocks, padding, b, a, token, None, traced(table), k, output)
 
 
 @flyc.jit
 def _launch_folded(
     data: fx.Tensor, scales: fx.Tensor | None, sources: fx.Tensor | None, b: fx.Tensor, row_factors: fx.Tensor,
     bias: fx.Tensor | None, out: fx.Tensor, table: fx.Tensor | None, spill: fx.Tensor | None, blocks: fx.Int32,
-    columns: fx.Tensor, summary: fx.Tensor, e4m3: fx.Tensor, wide: fx.Tensor, token_factors: fx.Tensor,
-    token_flags: fx.Tensor, row_flags: fx.Tensor, counters: fx.Tensor, sms: fx.Int32,
+    padding: fx.Int32, columns: fx.Tensor, summary: fx.Tensor, e4m3: fx.Tensor, wide: fx.Tensor,
+    token_factors: fx.Tensor, token_flags: fx.Tensor, row_flags: fx.Tensor, counters: fx.Tensor, sms: fx.Int32,
     static: fx.Constexpr[tuple[Plan, Activation | None, Folding]],
 ) -> None:  # fmt: skip
     plan, activation, folding = static
@@ -100,11 +101,11 @@ def _launch_folded(
     forms = wide[0, None, None], fx.recast_iter(fx.Float8E4M3FN, fx.get_iter(e4m3)).view(e4m3.layout)
     a, k = [batch_last(x, out.shape[0].unpack()) for x in forms], fx.Int32(e4m3.shape[1].unpack())
     output = Output(out, None, bias, activation, table is not None, row_factors, token_factors, spill)
-    _launch_gemm(plan, blocks, b, a, None, (workspace.flags, factors), traced(table), k, output)
+    _launch_gemm(plan, blocks, padding, b, a, None, (workspace.flags, factors), traced(table), k, output)
 
 
 def _launch_gemm(
-    plan: Plan, blocks: fx.Int32, b: fx.Tensor, a: list[fx.Tensor], token: Narrow | None,
+    plan: Plan, blocks: fx.Int32, padding: fx.Int32, b: fx.Tensor, a: list[fx.Tensor], token: Narrow | None,
     folded: tuple[Flags, Factors] | None, table: TileTable | None, k: fx.Int32, output: Output,
 ) -> None:  # fmt: skip
     """Make the TMA atoms and the scheduler. Under split-K, ``blocks`` counts clusters."""
@@ -127,6 +128,7 @@ def _launch_gemm(
     hopper_kernel(plan, scheduler, inputs, output._replace(tensor=gC, tma=tma_c)).launch(
         grid=(plan.split_k, blocks),
         block=plan.threads,
+        smem=padding,
         cluster=plan.split_k if plan.parts_k > 1 else None,
         dependent=True,
         value_attrs={"nvvm.minctasm": plan.blocks_per_sm},

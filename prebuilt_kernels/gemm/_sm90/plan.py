@@ -13,7 +13,7 @@ from .packing import PANEL_BYTES, PANEL_K, TILE_K, WARPGROUP, packed_tile_bytes
 SHARED_BYTES = 227 * 1024
 _RESERVED = 2048  # for barriers, the queue of tiles, alignment, and the 1 KiB that the driver keeps for each block
 LONG_K = 16384  # the tensor cores' f32 sums round toward zero; this many values should lose under 2e-4
-_INBOX_BYTES, _HALF_BYTES = 16 << 10, 114 << 10
+_INBOX_BYTES, _SHALLOW_BYTES = 16 << 10, 114 << 10
 _TOKEN_VALUES = 16384  # that a block has room for, of a single token
 
 
@@ -135,8 +135,8 @@ class Plan(NamedTuple):
 
     @property
     def stages(self) -> int:
-        """With few tokens a deep pipeline is slower. Just over half of an SM keeps other blocks off it."""
-        most = max(4, -(-_HALF_BYTES // self._stage_bytes)) if self.tile_m <= 16 else 16
+        """With few tokens, a deep pipeline is slower."""
+        most = max(4, -(-_SHALLOW_BYTES // self._stage_bytes)) if self.tile_m <= 16 else 16
         return min(16, most, (self._room - self.inbox_bytes - 2 * self._buffer_bytes) // self._stage_bytes)
 
     @property
@@ -152,6 +152,11 @@ class Plan(NamedTuple):
     @property
     def pipeline_bytes(self) -> int:
         return max(self.stages * self._stage_bytes, self.owned_subtiles * self.received_bytes - self.inbox_bytes)
+
+    def padding_bytes(self, resident: int) -> int:
+        """Unused, so that an SM holds at most so many blocks. With PDL they crowd onto the SMs that empty first."""
+        used = self.pipeline_bytes + self.inbox_bytes + self.epilogue_bytes + self.token_bytes
+        return max(0, SHARED_BYTES // (resident + 1) + 1 - used)
 
     # Registers
 

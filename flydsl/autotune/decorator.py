@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, TypeVar
 
 from .config import Config, Hook
 
 if TYPE_CHECKING:
     from ..compiler.jit import JitFunction
     from .any_function import Autotuner
+
+_Option = TypeVar("_Option")
 
 
 def autotune(
@@ -73,6 +75,8 @@ def autotune(
 
     if hasattr(configs, "compile_hints"):
         raise TypeError("autotune needs its configs: write @autotune(configs=[...]) above @flyc.jit")
+    configs, key, outputs = _reusable(configs), _reusable(key), _reusable(outputs)
+    reset_to_zero, restore_value = _reusable(reset_to_zero), _reusable(restore_value)
 
     def decorate(function: JitFunction) -> Autotuner:
         if not isinstance(function, JitFunction):
@@ -83,3 +87,8 @@ def autotune(
         )  # fmt: skip
 
     return decorate
+
+
+def _reusable(option: _Option) -> _Option:
+    """One decorator may be applied to several functions, but a generator serves only once."""
+    return list(option) if isinstance(option, Iterator) else option  # type: ignore[return-value]

@@ -189,6 +189,14 @@ def test_mistakes(options, error, message):
         autotune(**{"configs": [Config(**A)]} | options)(affine)(*pair())
 
 
+def test_one_decorator_with_a_generator_serves_two_functions():
+    decorate = autotune(Config(**each) for each in [A])
+    for tuned in (decorate(affine), decorate(affine)):
+        x, out = pair()
+        tuned(x, out)
+        assert (out == 2 * x).all()
+
+
 def test_misplaced_uses():
     with pytest.raises(TypeError, match=r"goes above @flyc\.jit"):
         autotune([Config()])(affine.__wrapped__)

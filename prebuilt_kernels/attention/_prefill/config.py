@@ -35,7 +35,9 @@ class PrefillConfig:
         ValueError: if a field has none of these values, or ``stages`` is not from 2 to 8.
 
     Example:
-        ``prefill_attention(q, k, v, config=PrefillConfig("mma", tile_n=32))``
+        >>> q = k = v = torch.ones(1, 5, 2, 64, dtype=torch.bfloat16)
+        >>> prefill_attention(q, k, v, config=PrefillConfig("mma", tile_n=32)).shape
+        torch.Size([1, 5, 2, 64])
     """
 
     kernel: str = "auto"

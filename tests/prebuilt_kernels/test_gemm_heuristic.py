@@ -37,7 +37,7 @@ def test_every_problem_gets_a_config_that_fits(batch, m, n, blocks, formats, out
         plan.pipeline_bytes + plan.token_bytes + plan.epilogue_bytes + plan.inbox_bytes + 16 * plan.stages + 1024
         <= 227 * 1024
     )
-    assert config.split_k == 1 or task.tiles(config.tile_m, config.tile_n) * config.split_k <= 2 * multiprocessors
+    assert plan.parts_k == 1 or task.tiles(config.tile_m, config.tile_n) * config.split_k <= 2 * multiprocessors
     assert config in candidates(task, multiprocessors)  # or a saved winner would not outlive the heuristic
 
 
@@ -53,6 +53,11 @@ def test_an_sm_has_room_for_no_more_than_its_share_of_the_blocks(ptxas):
     for share in (1, 2, 3):
         a, b = operands(8, 64 * share * device_properties("cpu").multiprocessors, 64, "bf16", device="cpu")
         assert flyc.kernel_info(launch_gemm, a, b, config=config)[-1].blocks_per_sm == share
+
+
+def test_more_tiles_than_a_grid_holds_get_persistent_blocks():
+    task = Problem(70000, 64, 64, 65536, "bf16", "fp4")
+    assert make_plan(choose_config(task, H100), task).parts_k == 1
 
 
 def test_all_batch_sizes_share_a_few_configs():

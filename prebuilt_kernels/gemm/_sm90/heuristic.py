@@ -54,6 +54,8 @@ def _short_list(problem: Problem, sms: int) -> Iterator[GemmConfig]:
         tile_m, tile_n, warpgroups, blocks_per_sm = tile
         unit = TILE_K * warpgroups * ATOM_ROWS // tile_n  # of stage_k
         fewest = min(problem.m, 32 if tile_n == ATOM_ROWS else 96)  # the model leaves out the cost of rereading B
+        if unit > TILE_K and problem.tiles(tile_m, tile_n) > sms:  # blocks whose warpgroups split K are not persistent
+            continue
         if max(suitable[0] * 3 // 4, fewest) <= tile_m <= suitable[-1]:
             filling = splits(problem, tile_m, tile_n, sms * blocks_per_sm)
             for split_k in sorted({*filling, min(max(filling), _SMALL_CLUSTER)}):

@@ -179,6 +179,8 @@ def test_the_examples(module, tmp_path, monkeypatch):
     own = {} if module == "flydsl.expr" else api.public_names()[module]
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
     for text, name in {text: name for name, _, text in entries(module)}.items():
+        assert "Example:" not in text or ">>>" in text, f"the example of {name} cannot be run"
+        monkeypatch.setenv("ARCH", arch[1] if (arch := re.search(r"Run this with ``ARCH=(\w+)", text)) else "sm_90a")
         monkeypatch.setitem(sys.modules, "example", scope := types.ModuleType("example"))
         runner.run(doctest.DocTestParser().get_doctest(text, vars(scope) | own | imports, name, module, 0))
     assert not runner.failures

@@ -33,13 +33,7 @@ class _Untraced(JitFunction):
 
 
 class Autotuner(tuner.Autotuner):
-    """What :func:`~flydsl.autotune` makes, for a jit function or for a plain one, whose result a call returns::
-
-        def scale(x, block):
-            scale_jit(x, block)
-
-        tuned = Autotuner(scale, [Config(block=64), Config(block=128)], key=["x"])
-        tuned(x)
+    """What :func:`~flydsl.autotune` makes, for a jit function or for a plain one, whose result a call returns.
 
     The arguments are the decorator's, with ``do_bench_fn`` for its ``do_bench``. A search restores and compares the
     tensors among a call's arguments, and no others.
@@ -47,6 +41,14 @@ class Autotuner(tuner.Autotuner):
     Raises:
         TypeError: if ``fn`` is not a function, or an option is not of its kind.
         ValueError: if an option names a parameter that ``fn`` lacks.
+
+    Example:
+        >>> def add_up(x, out, block):
+        ...     out.copy_(x.view(-1, block).sum(1).sum())
+        >>> tuned = Autotuner(add_up, [flydsl.Config(block=64), flydsl.Config(block=128)], key=["x"])
+        >>> tuned(torch.ones(1024), out := torch.zeros(()))
+        >>> out
+        tensor(1024.)
     """
 
     def __init__(

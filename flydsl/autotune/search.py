@@ -24,16 +24,19 @@ C = TypeVar("C", bound=Hashable)
 
 
 class Search(Generic[C]):
-    """What is known of one problem's configs on one kind of device. :meth:`SavedResults.search` makes one::
-
-        search = SavedResults("my_kernel", "cpu").search({"n": n}, lambda: [64, 128], lambda block: {"block": block})
-        with search.running("my_kernel"):
-            search.attempt("timing", search.configs, lambda block: do_bench(lambda: my_kernel(x, block)))
-        my_kernel(x, search.winner)
+    """What is known of one problem's configs on one kind of device. :meth:`SavedResults.search` makes one.
 
     Attributes:
         trials: for each config that has been tried, its milliseconds or the reason why it has none.
         winner: ``None`` until a config has a time.
+
+    Example:
+        >>> milliseconds = {64: 0.3, 128: 0.2}  # in place of do_bench
+        >>> search = SavedResults("scale", "cpu").search({"n": 1000}, lambda: [64, 128], lambda block: {"block": block})
+        >>> with search.running("scale"):
+        ...     search.attempt("timing", search.configs, milliseconds.get)
+        >>> search.winner
+        128
     """
 
     def __init__(self, identity: Json, configs: Callable[[], Sequence[C]], encode: Callable[[C], Json]) -> None:

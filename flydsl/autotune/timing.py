@@ -67,15 +67,17 @@ def do_bench(
 class GraphTimer(Generic[C]):
     """Times configs as a server runs them: back to back in a CUDA graph. It needs torch.
 
-    In its block, torch's current stream is a new one. On the CPU, the clock is the host's::
-
-        with GraphTimer(lambda block, i: my_kernel(inputs[i], block), len(inputs), inputs[0].device) as timer:
-            milliseconds = timer.time(128)
+    In its block, torch's current stream is a new one. On the CPU, the clock is the host's.
 
     Args:
         run: ``run(config, i)`` makes one call, on the ``i``-th copy of its inputs.
         copies: of the inputs. With enough of them, no call finds its own in L2.
         device: where the calls run.
+
+    Example:
+        >>> inputs = torch.ones(4, 1024)
+        >>> with GraphTimer(lambda block, i: inputs[i].view(-1, block).sum(1), len(inputs), inputs.device) as timer:
+        ...     milliseconds = timer.time(128)
     """
 
     def __init__(self, run: Callable[[C, int], object], copies: int, device: torch.device) -> None:

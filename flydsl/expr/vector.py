@@ -536,7 +536,7 @@ def VectorAlias(dtype: NumericMeta, lanes: int) -> VectorMeta:
             self.shape = self.reshape(shape).shape
 
     element = dtype
-    name, doc = f"{scalar_type(dtype).__name__}x{lanes}", f"A vector of {lanes} lanes of :class:`{dtype.__name__}`."
+    name, doc = f"{scalar_type(dtype).__name__}x{lanes}", f"A vector of {lanes} :class:`{dtype.__name__}`."
     _static_shape(lanes)
     members = {"__slots__": (), "__init__": __init__, "__doc__": doc, "__module__": __name__, "_spec": (dtype, lanes)}
     alias: Any = VectorMeta(name, (Vector,), members)

@@ -38,12 +38,22 @@ class TmaEpilogue:
         ValueError: if the MMA is not of that form, or there are fewer than 2 buffers.
 
     Example:
-        In the jit function, ``tma_c = nvvm.make_tma_atom(c, nvvm.make_swizzled_layout((64, 64), c.dtype))``. Then::
-
-            epilogue = TmaEpilogue(tma_c, mma)
-            gC = fx.local_tile(tma_c.coords, (128, 256), (m, n))
-            epilogue.store(acc, gC, lambda values, coords: fx.max(values, 0.0))  # ReLU
-            epilogue.drain()
+        >>> @flyc.kernel
+        ... def store_kernel(tma_c):
+        ...     atom = fx.make_mma_atom(fx.nvvm.Wgmma(128, fx.BFloat16))
+        ...     mma = fx.make_tiled_mma(atom, fx.make_layout((1, 1, 1))).get_slice(fx.thread_idx.x)
+        ...     epilogue, acc = TmaEpilogue(tma_c, mma), mma.make_fragment_C((64, 128))
+        ...     acc.fill(9)  # in place of a main loop
+        ...     gC = fx.local_tile(tma_c.coords, (64, 128), (fx.block_idx.x, 0))
+        ...     epilogue.store(acc, gC, lambda values, coords: fx.min(values, 6.0))
+        ...     epilogue.drain()
+        >>> @flyc.jit
+        ... def store(c):
+        ...     tma_c = fx.nvvm.make_tma_atom(c, fx.nvvm.make_swizzled_layout((64, 64), c.dtype))
+        ...     store_kernel(tma_c).launch(grid=fx.ceil_div(c.shape[0], 64), block=128)
+        >>> store(c := torch.empty(100, 120, dtype=torch.float16))
+        >>> c.unique().tolist()
+        [6.0]
     """
 
     def __init__(

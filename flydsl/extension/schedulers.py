@@ -220,10 +220,28 @@ class StreamKScheduler(NamedTuple):
             overlap need workspaces of their own.
 
     Example:
-        After the loop over ``range(work.k_start, work.k_end)``::
+        Four blocks share the sums of three rows. A tile is a row, and a step is an element.
 
-            if scheduler.reduce(work, acc, mma):
-                ...  # store acc
+        >>> @flyc.kernel
+        ... def sum_kernel(x, out, partials, counters):
+        ...     atom, (tiles, steps) = fx.make_mma_atom(fx.UniversalFMA(fx.Float32)), x.shape.unpack()
+        ...     mma = fx.make_tiled_mma(atom, fx.make_layout((1, 1, 1))).get_slice(0)
+        ...     scheduler = StreamKScheduler(PersistentScheduler(tiles, 1), steps, partials, counters)
+        ...     work, acc = scheduler.first(), mma.make_fragment_C((1, 1))
+        ...     while work.is_valid:
+        ...         acc.fill(0)
+        ...         for k in range(work.k_start, work.k_end):
+        ...             acc[0] += x[work.m, k]
+        ...         if scheduler.reduce(work, acc, mma):
+        ...             out[work.m] = acc[0]
+        ...         work = scheduler.next(work)
+        >>> @flyc.jit
+        ... def row_sums(x, out, partials, counters):
+        ...     sum_kernel(x, out, partials, counters).launch(grid=4)
+        >>> workspace = torch.empty(8, 1), torch.zeros(8, dtype=torch.int32)
+        >>> row_sums(torch.arange(24.0).view(3, 8), out := torch.empty(3), *workspace)
+        >>> out.tolist()
+        [28.0, 92.0, 156.0]
     """
 
     order: PersistentScheduler

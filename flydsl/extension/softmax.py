@@ -125,14 +125,7 @@ class SoftmaxState(NamedTuple, Generic[_Rows]):
 
 
 class OnlineSoftmax:
-    """``softmax(scale * S) @ V`` between two tiled MMAs, whose accumulators hold a tile of ``S`` and the result::
-
-        softmax = OnlineSoftmax(qk, pv, rows=128, scale=head_size**-0.5)
-        for tile in range(tiles):
-            ...  # scores = Q @ K.T, with -inf where it is masked
-            softmax.rescale(acc, softmax.update(scores))
-            ...  # acc += scores @ V
-        lse = softmax.finalize(acc)
+    """``softmax(scale * S) @ V`` between two tiled MMAs, whose accumulators hold a tile of ``S`` and the result.
 
     A weight costs one FMA and one ``exp2``, so the rounding of a row's scaled maximum is in all its weights. It
     cancels, but would overflow them if that maximum were beyond about ±4e7, which the CPU back end refuses. So mask
@@ -151,6 +144,32 @@ class OnlineSoftmax:
 
     Raises:
         ValueError: if the two MMAs give a thread different rows, or a row is spread over several warps.
+
+    Example:
+        The scores are read here, where attention would compute ``Q @ K.T``. The values come transposed.
+
+        >>> @flyc.kernel
+        ... def attend_kernel(s, v, out):
+        ...     atom = fx.make_mma_atom(fx.nvvm.MmaSync(fx.Float16))
+        ...     mma = fx.make_tiled_mma(atom, fx.make_layout((1, 1, 1))).get_slice(fx.thread_idx.x)
+        ...     scores, acc = mma.make_fragment_C((16, 16)), mma.make_fragment_C((16, 8))
+        ...     rP, rV = mma.make_fragment_A((16, 16)), mma.make_fragment_B((8, 16))
+        ...     softmax = OnlineSoftmax(mma, mma, rows=16)
+        ...     acc.fill(0)
+        ...     for tile in range(s.shape[1] // 16):
+        ...         scores.store(mma.partition_C(fx.local_tile(s, (16, 16), (0, tile))).load())
+        ...         softmax.rescale(acc, softmax.update(scores))
+        ...         rP.store(mma.as_operand_A(scores).load())
+        ...         rV.store(mma.partition_B(fx.local_tile(v, (8, 16), (0, tile))).load())
+        ...         fx.gemm(mma, acc, rP, rV, acc)
+        ...     softmax.finalize(acc)
+        ...     mma.partition_C(fx.local_tile(out, (16, 8), (0, 0))).store(acc.load())
+        >>> @flyc.jit
+        ... def attend(s, v, out):
+        ...     attend_kernel(s, v, out).launch(block=32)
+        >>> attend(s := torch.randn(16, 64), v := torch.rand(8, 64).half(), out := torch.empty(16, 8))
+        >>> torch.allclose(out, s.softmax(1) @ v.float().T, atol=1e-3)
+        True
     """
 
     def __init__(

@@ -79,9 +79,8 @@ def device_properties(device: torch.device | str) -> DeviceProperties:
 def resident_clusters(device: torch.device | str, size: int, blocks_per_sm: int = 1) -> int:
     """How many clusters run at once, which is the grid of a persistent kernel, in clusters.
 
-    A cluster lies within one GPC, and those differ in their SMs from card to card. So the driver is asked, once::
-
-        grid = 4 * resident_clusters(x.device, 4)  # often fewer blocks than there are SMs
+    A cluster lies within one GPC, and those differ in their SMs from card to card. So the driver is asked, once. The
+    clusters often have fewer blocks in all than there are SMs.
 
     Args:
         device: as for :func:`device_properties`.
@@ -93,6 +92,11 @@ def resident_clusters(device: torch.device | str, size: int, blocks_per_sm: int 
 
     Raises:
         ValueError: if a number is out of range, or the target has no clusters.
+
+    Example:
+        >>> grid = 2 * resident_clusters("cpu", 2)
+        >>> grid <= device_properties("cpu").multiprocessors
+        True
     """
     for name, value, most in (("size", size, MAX_CLUSTER_BLOCKS), ("blocks_per_sm", blocks_per_sm, _MAX_BLOCKS_PER_SM)):
         if type(value) is not int or not 1 <= value <= most:
@@ -134,15 +138,17 @@ def is_rdna_arch(arch: str | None = None) -> bool:
 
 
 def get_warp_size(arch: str | None = None) -> int:
-    """The number of lanes in a warp, or wave::
-
-        assert get_warp_size("gfx950") == 64 and get_warp_size("gfx1100") == get_warp_size("sm_90a") == 32
+    """The number of lanes in a warp, or wave.
 
     Args:
         arch: an architecture's name. By default it is the target's, as for ``fx.num_warp_threads()``.
 
     Returns:
         32 on NVIDIA's GPUs and on gfx10 to gfx12, and otherwise 64.
+
+    Example:
+        >>> get_warp_size("gfx950"), get_warp_size("gfx1100"), get_warp_size("sm_90a")
+        (64, 32, 32)
     """
     if arch is None:
         return current_target().warp_size

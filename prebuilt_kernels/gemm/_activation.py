@@ -26,7 +26,11 @@ class SwiGLU:
         TypeError, ValueError: if a value is not a finite number, or ``limit`` is not positive.
 
     Example:
-        gpt-oss has ``SwiGLU(alpha=1.702, limit=7.0, up_offset=1.0)``.
+        >>> x, weight = torch.ones(1, 32).bfloat16(), quantize_mx(torch.ones(2, 32), "fp4")  # gate and up are 32
+        >>> launch_gemm(x, weight, activation=SwiGLU()).item()
+        1024.0
+        >>> launch_gemm(x, weight, activation=SwiGLU(alpha=1.702, limit=7.0, up_offset=1.0)).item()  # gpt-oss's
+        56.0
     """
 
     alpha: float = 1.0
@@ -60,7 +64,9 @@ class GeGLU:
         ValueError: if ``approximate`` is neither of those.
 
     Example:
-        Gemma has ``GeGLU()``.
+        >>> weight = quantize_mx(torch.tensor([[1.0], [2.0]]).expand(2, 32), "fp4")
+        >>> launch_gemm(torch.eye(1, 32).bfloat16(), weight, activation=GeGLU(), out_dtype=torch.float32)  # Gemma's
+        tensor([[1.6824]])
     """
 
     approximate: str = "tanh"

@@ -186,9 +186,14 @@ class JitArgumentRegistry:
     def get(cls, py_type: type) -> tuple[Callable[..., object], type | None] | tuple[None, None]:
         """The adapter for a type, and the type that the function then sees; or two ``None`` if there is no adapter.
 
-        Python's numbers, torch's tensors and NumPy's arrays have one from the start::
+        Python's numbers, torch's tensors and NumPy's arrays have one from the start.
 
-            adapter, dsl_type = flyc.JitArgumentRegistry.get(np.ndarray)  # dsl_type is fx.Tensor
+        Returns:
+            ``(adapter, dsl_type)``.
+
+        Example:
+            >>> flyc.JitArgumentRegistry.get(torch.Tensor)[1] is fx.Tensor
+            True
         """
         arrays = np.ndarray, getattr(sys.modules.get("torch"), "Tensor", np.ndarray)
         known: dict[type, tuple[Callable[..., object], type | None]] = dict.fromkeys(arrays, (_dynamic, Tensor))

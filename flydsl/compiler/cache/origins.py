@@ -35,13 +35,11 @@ def freeze(module: str) -> None:
     objects and closures, and the environment, are still guarded. ``FLYDSL_CHECK=1`` finds a promise that was broken.
 
     Args:
-        module: the name of a module or package. It holds for what is traced from now on.
+        module: the name of a module or package, as in ``flyc.freeze(__name__)`` in its ``__init__.py``. It holds for
+            what is traced from now on.
 
     Raises:
         ValueError: if no module of that name has been imported.
-
-    Example:
-        ``flyc.freeze(__name__)``, in a package's ``__init__.py``.
     """
     if not isinstance(module, str) or module not in sys.modules:
         raise ValueError(f"flyc.freeze takes the name of a module that has been imported, got {module!r}")

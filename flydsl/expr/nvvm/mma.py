@@ -75,12 +75,24 @@ class MmaSyncScaled(MmaOp):
         TypeError: if a type is none of those.
 
     Example:
-        With four blocks' scales in each word::
+        Four blocks of 32 ones, whose scales in A are 1, 2, 4 and 8. Run this with ``ARCH=sm_120a``.
 
-            atom = fx.make_mma_atom(nvvm.MmaSyncScaled(fx.Float8E4M3FN))
-            for k in fx.range_constexpr(4):
-                a, b = rA[None, None, k], rB[None, None, k]
-                fx.gemm(atom, acc, a, b, acc, scale_a=word_a, scale_b=word_b, byte_a=k, byte_b=k)
+        >>> @flyc.kernel
+        ... def ones_kernel(c):
+        ...     atom = fx.make_mma_atom(MmaSyncScaled(fx.Float8E4M3FN))
+        ...     mma = fx.make_tiled_mma(atom, fx.make_layout((1, 1, 1))).get_slice(fx.thread_idx.x)
+        ...     a, b, acc = mma.make_fragment_A((16, 32)), mma.make_fragment_B((8, 32)), mma.make_fragment_C((16, 8))
+        ...     for fragment, value in ((a, 1), (b, 1), (acc, 0)):
+        ...         fragment.fill(value)
+        ...     for k in fx.range_constexpr(4):
+        ...         fx.gemm(mma, acc, a, b, acc, scale_a=fx.Uint32(0x8281807F), byte_a=k)
+        ...     mma.partition_C(fx.local_tile(c, (16, 8), (0, 0))).store(acc.load())
+        >>> @flyc.jit
+        ... def ones(c):
+        ...     ones_kernel(c).launch(block=32)
+        >>> ones(c := torch.empty(16, 8))
+        >>> c.unique()
+        tensor([480.])
     """
 
     threads, fields = 32, ("scale_a", "scale_b", "byte_a", "byte_b")

@@ -15,7 +15,7 @@ import flydsl
 import flydsl.compiler as flyc
 import flydsl.expr as fx
 from flydsl.backends import hip
-from flydsl.backends.hip import driver, linker, maths
+from flydsl.backends.hip import assembler, driver, linker, maths, rocm
 from flydsl.isa.crosslane import PermlaneSwap
 from flydsl.runtime.device import get_rocm_arch, gpu_count
 from tests.expr.one_kernel import launch
@@ -76,6 +76,26 @@ def test_no_linker(monkeypatch):
         @launch(torch.zeros(1))
         def kernel(x):
             x[0] = 1
+
+
+@pytest.mark.parametrize(
+    ("find", "name", "banner"),
+    [(linker.find, "ld.lld", "Debian LLD {}.0.6"), (assembler.find, "llvm-mc", "Debian LLVM version {}.0.6")],
+)
+def test_a_tool_that_is_too_old_is_passed_over(find, name, banner, tmp_path, monkeypatch):
+    def install(path, version):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"#!/bin/sh\necho {banner.format(version)}\n")
+        path.chmod(0o755)
+        return str(path)
+
+    monkeypatch.setattr(rocm, "roots", lambda: [tmp_path / "rocm"])
+    monkeypatch.setenv("PATH", os.pathsep.join([str(tmp_path / "local"), str(tmp_path)]))
+    for path in (f"rocm/llvm/bin/{name}", name, f"{name}-14"):
+        install(tmp_path / path, 14)
+    assert find() is None
+    for path, version in ((f"local/{name}", 22), (f"{name}-20", 20), (f"{name}-21", 21)):
+        assert install(tmp_path / path, version) == find()
 
 
 def test_the_process_outlives_an_error_in_code_generation(monkeypatch):

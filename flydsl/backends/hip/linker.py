@@ -1,6 +1,5 @@
 """Linking an object into a code object that HIP can load."""
 
-import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -27,7 +26,5 @@ def link(image: bytes) -> bytes:
         source.write_bytes(image)
         done = subprocess.run([linker, "-shared", "--no-undefined", source, "-o", result], capture_output=True)
         if done.returncode:
-            reason = done.stderr.decode(errors="replace").strip()
-            too_old = f"; it must be version {_OLDEST} or later" * bool(re.search("abi version", reason, re.I))
-            raise CompileError(f"{linker} cannot link the kernels{too_old}: {reason}")
+            raise CompileError(f"{linker} cannot link the kernels: {done.stderr.decode(errors='replace').strip()}")
         return result.read_bytes()

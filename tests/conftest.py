@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import tempfile
 
 import pytest
@@ -22,6 +23,12 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not gpu_count():
         pytest.skip("no NVIDIA GPU")
+
+
+def pytest_runtest_teardown(item):
+    """Workers share the GPU's memory, and torch would keep all that each has ever used."""
+    if item.get_closest_marker("gpu") and "torch" in sys.modules:
+        sys.modules["torch"].cuda.empty_cache()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,8 +1,6 @@
 """examples/flash_attention.py: its results against f64, and the order of its machine code."""
 
 import re
-import shutil
-import subprocess
 
 import pytest
 import torch
@@ -10,6 +8,7 @@ import torch
 import flydsl.compiler as flyc
 from benchmarks import flash_attention as benchmark
 from examples.flash_attention import DIM, attention
+from tests.prebuilt_kernels.sass_support import disassemble
 
 
 @pytest.mark.parametrize(("batch", "heads", "tokens"), [(2, 5, 1), (1, 1, 128), (1, 2, 129), (1, 1, 577)])
@@ -37,12 +36,10 @@ def test_the_benchmark_checks_without_a_gpu(monkeypatch, capsys):
     assert "wrong" in benchmark.main(["--tokens", "70"])
 
 
-@pytest.mark.skipif(not (shutil.which("ptxas") and shutil.which("nvdisasm")), reason="needs ptxas and nvdisasm")
-def test_the_softmax_overlaps_a_product(tmp_path):
+def test_the_softmax_overlaps_a_product(ptxas, tmp_path):
     with flyc.compile_only("sm_90a"):
         [info] = flyc.kernel_info(attention, *torch.zeros(4, 1, 1, 8, DIM, dtype=torch.bfloat16))
     assert not info.local_bytes and not info.warnings
-    (tmp_path / "kernel.cubin").write_bytes(info.cubin)
-    sass = subprocess.check_output(["nvdisasm", tmp_path / "kernel.cubin"], text=True)
+    sass = disassemble(info, tmp_path)
     [between_waits] = re.findall(r"DEPBAR\.LE gsb0, 0x1(.*?)DEPBAR\.LE gsb0, 0x0", sass, re.DOTALL)
     assert between_waits.count("MUFU.EX2") >= 64 and between_waits.count("FFMA") >= 64

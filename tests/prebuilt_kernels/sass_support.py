@@ -9,12 +9,16 @@ import pytest
 from flydsl.backends.cuda import toolkit
 
 
-def main_loops(info, folder):
-    """The lines of each innermost loop. Short ones, such as waits, do not count, nor jumps from past the end."""
+def disassemble(info, folder):
     nvdisasm = shutil.which("nvdisasm") or toolkit.find("bin/nvdisasm", "bin/nvdisasm") or pytest.skip("needs nvdisasm")
     (cubin := folder / "kernels.cubin").write_bytes(info.cubin)
     listing = subprocess.run([nvdisasm, "--print-code", cubin], capture_output=True, text=True, check=True).stdout
-    lines = listing.partition(f"\n.text.{info.name}:")[2].partition("\n.text.")[0].rpartition("EXIT")[0].splitlines()
+    return listing.partition(f"\n.text.{info.name}:")[2].partition("\n.text.")[0]
+
+
+def main_loops(info, folder):
+    """The lines of each innermost loop. Short ones, such as waits, do not count, nor jumps from past the end."""
+    lines = disassemble(info, folder).rpartition("EXIT")[0].splitlines()
     labels = {line[:-1]: i for i, line in enumerate(lines) if line.startswith(".L_")}
     jumps = ((i, re.search(r"BRA.*\((\.L_\w+)\)", line)) for i, line in enumerate(lines))
     loops = [(labels[to[1]], i) for i, to in jumps if to and labels.get(to[1], i) < i - 32]

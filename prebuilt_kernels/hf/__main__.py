@@ -34,6 +34,13 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _text(path: Path | None) -> str:
+    try:
+        return path.read_text("utf-8-sig") if path else topics["execmodel"]
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not in UTF-8: {error}") from None
+
+
 @torch.no_grad()
 def _perplexity(model: PreTrainedModel, tokens: torch.Tensor) -> float:
     context = min(_CONTEXT, getattr(model.config, "max_position_embeddings", _CONTEXT))
@@ -52,8 +59,7 @@ def _quantize(options: argparse.Namespace) -> None:
         {"rounding": options.rounding, "skip": options.skip},
     )
     if options.tokens:
-        text = options.text.read_text("utf-8") if options.text else topics["execmodel"]
-        tokens = torch.tensor(tokenizer.encode(text, verbose=False)[: max(options.tokens, 0)])
+        tokens = torch.tensor(tokenizer.encode(_text(options.text), verbose=False)[: max(options.tokens, 0)])
         if len(tokens) < 2:
             raise ValueError(f"a perplexity needs two tokens or more, got {len(tokens)}")
         model = load_model(options.model, device=options.device, **recipe)

@@ -20,7 +20,10 @@ def check_declared(declared: Json | None) -> str | None:
     method = declared.get("quant_method")
     if method not in _METHODS:
         refuse(f"the quant_method {method!r}")
-    formats = " and ".join(sorted(_METHODS[method](declared)))
+    try:
+        formats = " and ".join(sorted(_METHODS[method](declared)))
+    except (AttributeError, KeyError, TypeError) as error:
+        raise ValueError(f"the quantization_config in config.json is not as {method} writes it: {error!r}") from error
     return (
         f"The checkpoint declares {formats} activations. They stay as they are without a_dtype=." if formats else None
     )

@@ -195,6 +195,17 @@ def test_a_file_that_is_cut_off_or_missing_is_named(tmp_path):
         load(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [("compressed-tensors", "config_groups"), ("quark", "global_quant_config"), ("torchao", "quant_type")],
+)
+def test_a_config_that_was_edited_wrongly(name, key, tmp_path):
+    shutil.copytree(DATA / f"{name}-fp4", tmp_path, dirs_exist_ok=True)
+    edit(tmp_path, config=lambda declared: declared.update({key: None}))
+    with pytest.raises(ValueError, match=f"quantization_config in config.json is not as {name} writes it"):
+        load(tmp_path)
+
+
 def test_the_command(tmp_path, capsys):
     source, out, text = tmp_path / "plain", tmp_path / "out", tmp_path / "text.txt"
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(VOCABULARY)}, "0"))
@@ -202,8 +213,11 @@ def test_the_command(tmp_path, capsys):
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(source)
     (model := tiny("llama")).save_pretrained(source)
     tokens = torch.arange(3, 20)[None]
-    text.write_text(" ".join(map(str, range(3, 40))))
     arguments = ["quantize", str(source), str(out), "--text", str(text), "--tokens", "17", "--device", "cpu"]
+    text.write_text("3 4 5", "utf-16")
+    with pytest.raises(SystemExit, match=r"text\.txt is not in UTF-8"):
+        main(arguments)
+    text.write_text("\r\n".join(map(str, range(3, 40))), "utf-8-sig")  # as on Windows: its mark is no token
     main(arguments)
     printed = re.findall(r"perplexity of (\d+\.\d+)", capsys.readouterr().out)
     expected = [each(tokens, labels=tokens).loss.exp().item() for each in (model, dequantised(model))]

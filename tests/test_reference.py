@@ -19,6 +19,7 @@ import torch
 import flydsl
 import flydsl.compiler as flyc
 import flydsl.expr as fx
+from flydsl.environment import DEFAULT_ARCH
 from flydsl.ir.architectures import ARCHITECTURES
 from flydsl.isa.instruction import Instruction
 from flydsl.viz import show
@@ -180,7 +181,8 @@ def test_the_examples(module, tmp_path, monkeypatch):
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
     for text, name in {text: name for name, _, text in entries(module)}.items():
         assert "Example:" not in text or ">>>" in text, f"the example of {name} cannot be run"
-        monkeypatch.setenv("ARCH", arch[1] if (arch := re.search(r"Run this with ``ARCH=(\w+)", text)) else "sm_90a")
+        asked = re.search(r"Run this with ``ARCH=(\w+)", text)
+        monkeypatch.setenv("ARCH", asked[1] if asked else DEFAULT_ARCH)
         monkeypatch.setitem(sys.modules, "example", scope := types.ModuleType("example"))
         runner.run(doctest.DocTestParser().get_doctest(text, vars(scope) | own | imports, name, module, 0))
     assert not runner.failures

@@ -63,9 +63,10 @@ def power_of_two(scale: fx.Numeric) -> fx.BFloat16:
 
 
 def largest_magnitude(values: fx.Vector) -> fx.Float32 | fx.Float64:
-    """NaN if there is one. 16-bit floats are compared two to an instruction."""
-    largest = fx.max(*fx.max(*_pairs(abs(values))))
-    return largest if values.dtype is fx.Float64 else fx.Float32(largest)
+    """NaN if there is one. bf16 values are compared two to an instruction, in which their ``abs`` is not free."""
+    if values.dtype is fx.BFloat16:
+        values = fx.max(fx.max(*_pairs(values)), -fx.min(*_pairs(values))).to(fx.Float32)
+    return fx.max(*abs(values))
 
 
 def dot(x: fx.Vector, y: fx.Vector) -> fx.Float32:

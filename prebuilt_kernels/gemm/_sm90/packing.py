@@ -143,7 +143,7 @@ def fold_origin(factor: fx.Float32, form: Format) -> list[fx.Int32]:
 
 
 def pack_e4m3(first: fx.Int32, second: fx.Int32) -> fx.Int32:
-    """Four e4m3 codes, from two pairs of magnitudes that are placed in the fields of a bf16. Ties round up."""
+    """Four e4m3 codes, without their signs, from two pairs that are placed in the fields of a bf16. Ties round up."""
     return nvvm.byte_permute(16 * first + 0x80 * BOTH, 16 * second + 0x80 * BOTH, 0x7531)
 
 

@@ -80,24 +80,29 @@ def launch_fold(
     return Factors(tokens, weights)
 
 
+class _Block(NamedTuple):
+    """One of a token's MX blocks, and what the error model knows of the weights that it meets."""
+
+    number: fx.Int32
+    values: fx.Vector  # as bf16
+    amax: fx.Float32
+    columns: fx.Vector
+    allowance: fx.Float32
+
+
 class _Token:
-    """A row's blocks, as bf16. Each thread keeps one in registers; but a long row is read again for each visit."""
+    """A row's blocks. Each thread keeps one in registers; but a long row is read again for each visit."""
 
-    def __init__(self, narrow: Narrow, row: fx.Int32, blocks: fx.Int32, is_long: bool) -> None:
-        self._narrow, self._row, self._blocks = narrow, row, blocks
-        self._kept = None if is_long else self._read(fx.thread_idx.x)
-
-    def _read(self, block: fx.Int32) -> tuple[fx.Int32, fx.Vector, fx.Float32]:
-        (values,) = self._narrow.to_bf16(self._row, BLOCK * fx.min(block, self._blocks - 1))
-        return block, values, fx.Float32(largest_magnitude(values))
+    def __init__(self, read: Callable[[fx.Int32], _Block], blocks: fx.Int32, is_long: bool) -> None:
+        self._read, self._blocks, self._kept = read, blocks, None if is_long else read(fx.thread_idx.x)
 
     @flyc.jit
-    def visit(self, step: Callable[[State, fx.Int32, fx.Vector, fx.Float32], State], state: State) -> State:
-        """Whole warps call ``step(state, block, values, amax)``. Threads past the row's end repeat its last values."""
+    def visit(self, step: Callable[[State, _Block], State], state: State) -> State:
+        """Whole warps call ``step(state, block)``. Threads past the row's end repeat its last values."""
         if self._kept is not None:
-            return step(state, *self._kept)
+            return step(state, self._kept)
         for first in range(0, self._blocks, fx.block_dim.x):
-            state = step(state, *self._read(first + fx.thread_idx.x))
+            state = step(state, self._read(first + fx.thread_idx.x))
         return state
 
 
@@ -122,24 +127,32 @@ def fold_kernel(
         if row >= end:
             return
         sizes = fx.get_iter(columns[batch, None]).aligned(VECTOR_BYTES)
-    matrix, token = Summary.load(summary, batch), _Token(narrow, row, blocks, folding.is_long)
+    matrix = Summary.load(summary, batch)
 
-    amax = _reduce_block(token.visit(lambda most, _, __, amax: fx.max(most, amax), fx.Float32(0)), "max")
+    def read(number: fx.Int32) -> _Block:
+        """All its loads are in flight together."""
+        place = fx.min(number, blocks - 1)
+        weights = (sizes + BLOCK * place).load(fx.T.vec(BLOCK, fx.BFloat16)), matrix.allowance(folding.limit, place)
+        (values,) = narrow.to_bf16(row, BLOCK * place)
+        return _Block(number, values, fx.Float32(largest_magnitude(values)), *weights)
+
+    token = _Token(read, blocks, folding.is_long)
+    amax = _reduce_block(token.visit(lambda most, block: fx.max(most, block.amax), fx.Float32(0)), "max")
     exponent = _factor_exponent(amax)
     inverse = (2 * SCALE_BIAS - exponent << 23).bitcast(fx.Float32)
 
-    def add_slack(slack: fx.Float32, block: fx.Int32, values: fx.Vector, amax: fx.Float32) -> fx.Float32:
+    def add_slack(slack: fx.Float32, block: _Block) -> fx.Float32:
         """The noise that the signal allows, less the noise."""
-        place, static = fx.min(block, blocks - 1), (folding.a, folding.b, folding.promotion)
-        mine = (sizes + BLOCK * place).load(fx.T.vec(BLOCK, fx.BFloat16))
-        signal, noise = signal_and_noise(values * fx.BFloat16(inverse), amax * inverse, mine, *static)
-        return slack + (block < blocks).select(matrix.allowance(folding.limit, place) * signal - noise, 0.0)
+        folded, static = block.values * fx.BFloat16(inverse), (folding.a, folding.b, folding.promotion)
+        signal, noise = signal_and_noise(folded, block.amax * inverse, block.columns, *static)
+        return slack + (block.number < blocks).select(block.allowance * signal - noise, 0.0)
 
-    def store_e4m3(_: None, block: fx.Int32, values: fx.Vector, __: fx.Float32) -> None:
-        _store_blocks(target.e4m3[row, None], block, _to_e4m3(values * fx.BFloat16(inverse)), is_last=False)
+    def store_e4m3(_: None, block: _Block) -> None:
+        codes = _to_e4m3(block.values * fx.BFloat16(inverse))
+        _store_blocks(target.e4m3[row, None], block.number, codes, is_last=False)
 
-    def store_bf16(_: None, block: fx.Int32, values: fx.Vector, __: fx.Float32) -> None:
-        _store_blocks(target.bf16[0, row, None], block, values, is_last=not folding.is_long)
+    def store_bf16(_: None, block: _Block) -> None:
+        _store_blocks(target.bf16[0, row, None], block.number, block.values, is_last=not folding.is_long)
 
     slack = _reduce_block(token.visit(add_slack, fx.Float32(0)), "add")
     folds = (slack >= 0) & fx.isfinite(slack) & (amax * inverse <= _E4M3.largest)
@@ -183,7 +196,7 @@ def _factor_exponent(amax: fx.Float32) -> fx.Int32:
 
 def _to_e4m3(values: fx.Vector) -> fx.Vector:
     """Of each 16 values, the bf16 instruction gives thread q pairs q and q + 4; the fp8 one gives it word q."""
-    pairs, placed = values.bitcast(fx.Int32), (abs(values) * fx.BFloat16(2.0 ** (_E4M3.bias - 127))).bitcast(fx.Int32)
+    pairs, placed = values.bitcast(fx.Int32), (values * fx.BFloat16(2.0 ** (_E4M3.bias - 127))).bitcast(fx.Int32)
     words = []
     for q in (0, 1, 2, 3, 8, 9, 10, 11):
         signs = nvvm.byte_permute(pairs[q], pairs[q + 4], 0x7531) & SIGNS

@@ -33,7 +33,16 @@ def decode(words: fx.Vector, form: Format) -> fx.Vector:
     """The values of the codes in ``words``, as bf16."""
     if form.name == "fp8" and flyc.get_backend().target.has("fp8_cvt"):
         return nvvm.widen_e4m3(words.bitcast(form.element)).to(fx.BFloat16)
+    if form.name == "fp4" and not flyc.get_backend().target.is_amd:
+        return unbias(_place_fp4(words), form)
     return unbias(_place(words, form), form)
+
+
+def _place_fp4(words: fx.Vector) -> fx.Vector:
+    """As :func:`_place`, in half the instructions. One multiplication copies a code to both of its fields."""
+    nibbles = zip(words & 0x0F0F0F0F, words >> 4 & 0x0F0F0F0F, strict=True)
+    pairs = [nvvm.byte_permute(even, odd, 0x8480 + 0x0101 * byte) for even, odd in nibbles for byte in range(4)]
+    return (fx.Vector.from_elements(pairs) * (1 << 6 | 1 << 12) & fx.Int32(0x81C0 * BOTH)).bitcast(fx.BFloat16)
 
 
 def _place(words: fx.Vector, form: Format) -> fx.Vector:

@@ -150,7 +150,13 @@ def pack_e4m3(first: fx.Int32, second: fx.Int32) -> fx.Int32:
 def _quads(word: fx.Int32) -> list[tuple[fx.Int32, fx.Int32]]:
     """For each four fp4 values of a word: a byte permute's selector, and their signs as the top bits of bytes."""
     magnitudes = word & 0x77777777
-    return [(magnitudes, word & SIGNS), (fx.shrui(magnitudes, 16), word << 4 & SIGNS)]
+    return [(magnitudes, word & SIGNS), (_high_half(magnitudes), word << 4 & SIGNS)]
+
+
+def _high_half(word: fx.Int32) -> fx.Int32:
+    """In both halves, if as an f16 it is finite and not negative. Decoding is short of integer ALUs, so this adds 0."""
+    text = ".reg .b16 l, h; .reg .b32 x, y; mov.b32 {l, h}, $1; mov.b32 x, {h, h}; mov.b32 y, 0; add.f16x2 $0, x, y;"
+    return fx.inline_asm(text, word, results=fx.Int32, pure=True, model=lambda x: nvvm.byte_permute(x, x, 0x3232))
 
 
 def encode(block: fx.Vector, thread: fx.Int32, form: Format) -> list[fx.Int32]:

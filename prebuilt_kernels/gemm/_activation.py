@@ -50,7 +50,7 @@ class SwiGLU:
     def _apply(self, gate: fx.Vector, up: fx.Vector) -> fx.Vector:
         if self.limit is not None:  # these pass a NaN on
             gate, up = fx.min(gate, float(self.limit)), fx.max(fx.min(up, float(self.limit)), -float(self.limit))
-        return _times_sigmoid(gate, gate * self.alpha) * (up + self.up_offset if self.up_offset else up)
+        return gate * _sigmoid(gate, self.alpha) * (up + self.up_offset if self.up_offset else up)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,15 +78,17 @@ class GeGLU:
     def _apply(self, gate: fx.Vector, up: fx.Vector) -> fx.Vector:
         if self.approximate == "none":
             return 0.5 * gate * fx.erfc(gate * -math.sqrt(0.5)) * up
-        return _times_sigmoid(gate, gate * (gate * gate * 0.044715 + 1.0) * math.sqrt(8 / math.pi)) * up
+        return gate * _sigmoid(gate * (gate * gate * 0.044715 + 1.0), math.sqrt(8 / math.pi)) * up
 
 
 Activation = SwiGLU | GeGLU
 
 
-def _times_sigmoid(x: fx.Vector, argument: fx.Vector) -> fx.Vector:
+def _sigmoid(x: fx.Vector, factor: float) -> fx.Vector:
+    """Of their product. A division would spend further instructions on subnormal quotients."""
     with fx.fastmath("afn"):
-        return x / (1.0 + fx.exp2(argument * -math.log2(math.e)))
+        root = fx.rsqrt(1.0 + fx.exp2(x * (-factor * math.log2(math.e))))
+    return root * root
 
 
 def check_activation(activation: object, rows: int, name: str) -> None:

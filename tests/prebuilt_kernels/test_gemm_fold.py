@@ -169,6 +169,21 @@ def test_only_the_tiles_that_need_bf16_get_it(hopper, split_k, k):
     assert torch.equal(launch_gemm(x, b, a_dtype="fp8", **options) != first, expected & (first != 0))
 
 
+@pytest.mark.parametrize(("tokens", "rows"), [(0, 0), (1, 0), (0, 1), (1, 1)])
+def test_a_small_product_decides_without_flags(hopper, tokens, rows):
+    """Each of its four blocks has one tile, and so many of either operand's rows are hostile."""
+    x, w = normal(30, 288, device=hopper), normal(120, 288, device=hopper, seed=1)
+    x[17 : 17 + tokens, 0] = 2.0**80
+    w[5 : 5 + rows, 7] = 2.0**20
+    a, b = quantize_mx(x, "fp8"), preshuffle(quantize_mx(w, "fp4"))
+    first = check(a, b, config=SMALL).clone()
+    folded = torch.ones_like(first, dtype=torch.bool)
+    folded[16 : 16 + 16 * tokens] = folded[:, : 64 * rows] = False
+    assert explain_gemm(a, b, out_dtype=torch.float32, config=SMALL).fp8_share == folded.sum().item() / folded.numel()
+    b._tensors.factors.mul_(1.5)
+    assert torch.equal(launch_gemm(a, b, out_dtype=torch.float32, config=SMALL) != first, folded & (first != 0))
+
+
 def test_a_hostile_token_among_more_than_the_flags_have_blocks_for(hopper):
     x, w = normal(2100, 64, device=hopper), normal(256, 64, device=hopper)
     x[2077, 5], w[:, 5] = 1e9, 0

@@ -54,6 +54,7 @@ def test_the_limit_passes_a_nan_on_and_huge_gates_do_not_overflow(device):
     [
         ("bf16", "fp4", GPT_OSS, torch.bfloat16, GemmConfig(tile_m=64, tile_n=256)),
         ("f16", "fp8", None, torch.float32, GemmConfig(tile_m=16, split_k=2)),
+        ("fp8", "fp4", None, torch.bfloat16, GemmConfig(tile_m=112)),  # a whole subtile, and part of one
         ("bf16", "fp4", GPT_OSS, torch.bfloat16, GemmConfig(tile_m=24, tile_n=192, warpgroups=3)),
     ],
 )

@@ -1,6 +1,6 @@
 """From an accumulator to the output: reduce over split-K, apply the factors, bias and activation, and store.
 
-The accumulator is the transpose of the output, (row of B, token). It leaves in subtiles of one atom by up to 32 tokens.
+The accumulator is the transpose of the output, (row of B, token). It leaves in subtiles, of one atom by some tokens.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import flydsl.expr as fx
 from flydsl.expr import nvvm
 from flydsl.extension.epilogue import TmaEpilogue, store_masked
 
+from ..._tensors import VECTOR_BYTES
 from .._activation import Activation
 from .._config import ATOM_ROWS
 from .mainloop import warpgroup_mma
@@ -69,9 +70,12 @@ class Epilogue:
         pairs = ([vector[fx.min(start + row, last)] for row in rows_of(self._thread)] for start in starts)
         return [fx.Vector.from_elements(pair, fx.Float32) for pair in pairs]
 
+    def row_factors(self, tile: Tile) -> list[fx.Vector]:
+        return self._per_row(tile, self.output.row_factors[tile.rows.matrix, None])
+
     @flyc.jit
-    def load_factors(self, tile: Tile, folded: bool) -> list[fx.Vector]:
-        """Return this thread's rows' factors. Start fetching the tokens' and the bias, which only the end needs."""
+    def prefetch(self, tile: Tile, folded: bool) -> None:
+        """Start fetching the bias and the tokens' factors, which :meth:`store` needs."""
         if (bias := self.output.bias_of(tile)) is not None:
             row = self._first_row(tile, 0) + self._thread * self._plan.atoms // 2
             nvvm.prefetch(fx.get_iter(bias) + fx.crd2idx(row, bias.layout))
@@ -83,7 +87,6 @@ class Epilogue:
                     source = fx.get_iter(factors) + fx.min(tile.rows.first + token, factors.shape[0] - 1)
                     fx.copy(atom, source.view(one), (self._token_factors + token).view(one))
             nvvm.cp_async_commit()
-        return self._per_row(tile, self.output.row_factors[tile.rows.matrix, None])
 
     @flyc.jit
     def store(self, acc: fx.Tensor, tile: Tile, factors: list[fx.Vector], folded: bool) -> None:
@@ -108,11 +111,10 @@ class Epilogue:
                 values = tCrC[(None, m), atom].load().reshape(plan.subtile_m // 2)
                 if split_k is not None:
                     values = split_k.total(number, values)
-                values *= self._along_rows(factors[atom])
                 if folded:
                     values *= tCsF[None, 0, m].load().reshape(len(values))
-                if biases is not None:
-                    values += self._along_rows(biases[atom])
+                factor = self._along_rows(factors[atom])
+                values = values * factor if biases is None else fx.fma(values, factor, self._along_rows(biases[atom]))
                 column = self._first_row(tile, atom)
                 if output.activation is not None:
                     values, column = output.activation._apply(*self._gate_and_up(values)), column >> 1
@@ -125,20 +127,32 @@ class Epilogue:
     @flyc.jit
     def _store_subtile(self, values: fx.Vector, tile: Tile, column: fx.Int32, token: fx.Int32, buffer: int) -> None:
         output, tma = self.output, self._tma
-        if tma is not None and output.tma is not None:
-            if not output.is_grouped or token + self._plan.subtile_m <= tile.rows.end:
-                box = output.tma.box_at(column, token, tile.batch)
-                if output.activation is None:
-                    return tma.store_subtile(values, box, buffer)
-                self._partition(tma.buffers[buffer]).store(values)
-                return tma.flush(box, buffer)
-            tma.acquire()  # since this buffer's turn is skipped
         gC = output.tensor[None, None, tile.batch]
         if output.is_grouped:
             gC = fx.get_iter(gC).view(fx.make_layout((gC.shape[0], tile.rows.end), gC.stride))
-        if not output.is_grouped or token < tile.rows.end:
+        if tma is None or output.tma is None:
             cC = fx.make_view((column, token), fx.make_identity_layout(subtile_shape(self._plan, output.activation)))
-            store_masked(values, gC, self._partition(cC))
+            return store_masked(values, gC, self._partition(cC))
+        box = output.tma.box_at(column, token, tile.batch)
+        is_whole = not output.is_grouped or token + self._plan.subtile_m <= tile.rows.end
+        if output.activation is None and is_whole:
+            return tma.store_subtile(values, box, buffer)
+        self._partition(tma.buffers[buffer]).store(values)
+        if output.activation is not None and is_whole:
+            return tma.flush(box, buffer)
+        tma.acquire()
+        self._store_part(tma.buffers[buffer], gC, column, token)
+
+    @flyc.jit
+    def _store_part(self, sC: fx.Tensor, gC: fx.Tensor, column: fx.Int32, token: fx.Int32) -> None:
+        """At the end of a group, where TMA would overwrite the next one's rows."""
+        width = 8 * VECTOR_BYTES // gC.dtype.width
+        pieces = subtile_shape(self._plan, self.output.activation)[0] // width
+        first, piece = divmod(self._thread, pieces)
+        if column + width * piece < gC.shape[0]:
+            for row in range(first, fx.min(gC.shape[1] - token, self._plan.subtile_m), WARPGROUP // pieces):
+                target = fx.get_iter(gC[None, token + row]) + column + width * piece
+                target.aligned(VECTOR_BYTES).store(fx.local_tile(sC[None, row], width, piece).load())
 
     def _gate_and_up(self, values: fx.Vector) -> tuple[fx.Vector, fx.Vector]:
         """A thread holds rows r and r + 8, and the one 4 lanes on the rows after those. Each takes one of the pairs."""

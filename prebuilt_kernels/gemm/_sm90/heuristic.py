@@ -15,16 +15,18 @@ from .plan import make_plan
 # (tile_m, tile_n, warpgroups, blocks_per_sm), and stage_k for the bf16 loop and the fp8 one, or 0 if it is not for that
 _TILES = {
     (8, 64, 1, 2): (256, 0), (8, 64, 2, 1): (256, 0), (8, 64, 3, 1): (192, 0), (8, 128, 2, 1): (256, 0),
-    (8, 192, 3, 1): (192, 0),
+    (8, 192, 3, 1): (192, 0), (8, 64, 1, 4): (192, 0),
     (16, 64, 1, 2): (256, 0), (16, 64, 2, 1): (256, 0), (16, 128, 2, 1): (256, 0), (16, 192, 3, 1): (192, 0),
     (24, 192, 3, 1): (192, 128), (32, 64, 1, 2): (256, 256), (32, 64, 2, 1): (256, 0), (48, 192, 3, 1): (128, 128),
     (64, 64, 1, 2): (128, 128), (64, 64, 2, 1): (256, 0), (64, 192, 3, 1): (128, 128),
-    (96, 128, 2, 1): (128, 128), (96, 192, 3, 1): (128, 128), (112, 128, 2, 1): (128, 128),
+    (96, 128, 2, 1): (128, 128), (96, 192, 3, 1): (128, 128), (104, 128, 2, 1): (0, 128),
+    (112, 128, 2, 1): (128, 128),
     (128, 64, 1, 1): (128, 128), (128, 128, 2, 1): (128, 128), (128, 192, 3, 1): (128, 128),
     (144, 128, 2, 1): (64, 128), (144, 192, 3, 1): (64, 64), (160, 128, 2, 1): (0, 128), (160, 192, 3, 1): (64, 0),
     (192, 128, 2, 1): (128, 128), (192, 192, 3, 1): (64, 0), (208, 128, 2, 1): (64, 128), (224, 128, 2, 1): (64, 64),
     (256, 128, 2, 1): (64, 64),
 }  # fmt: skip
+_LONG_K = 7168  # for a block. From here on, with few tokens, longer stages gain more than a late start loses
 _SMALL_CLUSTER = 4  # which may beat a larger one that fills the device
 
 
@@ -42,6 +44,7 @@ _PROMOTION = 27  # for each token of a packed tile, over the values of K between
 _FOLDING_FP8 = 2.5  # how much longer than fp4 weights
 _SHARED_BYTES, _DRAM_BYTES = 280, 1815  # in a cycle: of activations into an SM, and of weights into all
 _LAUNCH, _FOLD, _TILE, _SPLIT, _EXCHANGE = 1800, 4700, 2300, 1200, 0.12  # the last for each byte that a block receives
+_WARP_K, _IDLE_LANES = 1024, 0.22  # a warp folds so many values of a token, and takes as long for fewer
 _OUTPUT = 0.03  # for each of a tile
 _ISSUE = 34  # the producer's instructions for a stage, which hold up the consumers on its scheduler
 _GPC, _FULL_GPCS = 16, 0.92  # a cluster lies within a GPC of about so many SMs, though some have fewer
@@ -57,11 +60,15 @@ def _short_list(problem: Problem, sms: int) -> Iterator[GemmConfig]:
         if unit > TILE_K and problem.tiles(tile_m, tile_n) > sms:  # blocks whose warpgroups split K are not persistent
             continue
         if max(suitable[0] * 3 // 4, fewest) <= tile_m <= suitable[-1]:
-            filling = splits(problem, tile_m, tile_n, sms * blocks_per_sm)
+            has_subtiles = tile_m % 16 == 0 or tile_m < 32  # of more than 8 tokens, for split-K to deal out
+            filling = splits(problem, tile_m, tile_n, sms * blocks_per_sm) if has_subtiles else [1]
             for split_k in sorted({*filling, min(max(filling), _SMALL_CLUSTER)}):
-                for fold, stage_k in enumerate(stage_ks[: 1 + problem.may_fold]):
+                loops = list(zip((False, True)[: 1 + problem.may_fold], stage_ks, strict=False))
+                if unit == 2 * TILE_K and tile_m <= 16 and problem.k >= _LONG_K * split_k:
+                    loops.append((False, 2 * stage_ks[0]))
+                for fold, stage_k in loops:
                     depth = max(1, stage_k // problem.terms // unit) * unit
-                    if stage_k and fits(config := _config(*tile, depth, split_k, bool(fold)), problem):
+                    if stage_k and fits(config := _config(*tile, depth, split_k, fold), problem):
                         yield config
 
 
@@ -96,7 +103,9 @@ def estimate(config: GemmConfig, problem: Problem, sms: int) -> float:
     tile += _SPLIT * math.log2(plan.split_k) + _EXCHANGE * plan.owned_subtiles * plan.received_bytes
 
     reading = problem.batch * problem.n * problem.k / (ATOM_ROWS * TILE_K) * packed_tile_bytes(plan.form) / _DRAM_BYTES
-    return _LAUNCH + _FOLD * plan.folds + ((waves * tile) ** 4 + reading**4) ** 0.25  # they overlap, though not wholly
+    folding = _FOLD + _IDLE_LANES * problem.batch * problem.m * max(0, _WARP_K - problem.k) / sms
+    overlapped = ((waves * tile) ** 4 + reading**4) ** 0.25  # though not wholly
+    return _LAUNCH + folding * plan.folds + overlapped
 
 
 def choose_config(problem: Problem, sms: int) -> GemmConfig:

@@ -6,7 +6,6 @@ and a tile may have as few as 8 tokens. Blocks are persistent; or with few tiles
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
 import flydsl.compiler as flyc
@@ -48,7 +47,7 @@ def hopper_kernel(plan: Plan, scheduler: TileScheduler, inputs: Inputs, output: 
         _prefetch_token(plan, inputs.token, inputs.k)
     smem = SharedStorage(plan, scheduler.flags is not None)
     if scheduler.table is None:
-        _prefetch_b(plan, scheduler, inputs)
+        _prefetch_b(plan, scheduler, inputs, output.row_factors)
     nvvm.grid_dependency_wait()
 
     scheduler = scheduler.started()
@@ -84,13 +83,26 @@ def _producer(smem: SharedStorage, scheduler: TileScheduler, inputs: Inputs) -> 
 
 @flyc.jit
 def _consumer(smem: SharedStorage, scheduler: TileScheduler, inputs: Inputs, epilogue: Epilogue) -> None:
-    compute, number, state = functools.partial(_compute_tile, smem, inputs, epilogue), fx.Int32(0), PipelineState()
-    if scheduler.flags is not None:
-        for folded in (False, True):  # one loop for both kinds of tile would spill registers
-            while smem.tiles.has_tile(number, folded):
-                state, number = compute(smem.tiles.pop(number), folded, state), number + 1
-    else:
+    def compute(tile: Tile, folded: bool, state: PipelineState) -> PipelineState:
+        factors = epilogue.row_factors(tile)
+        acc, state = _multiply(smem, inputs, epilogue, tile, folded, factors, state)
+        epilogue.store(acc, tile, factors, folded)
+        return state
+
+    state = PipelineState()
+    if scheduler.flags is None:
         scheduler.for_each(compute, state)
+    else:
+        number = fx.Int32(0)
+        kind, tile = smem.tiles.pop(number)
+        factors = epilogue.row_factors(tile)
+        for folded in (False, True):  # one loop for both kinds of tile would spill registers
+            while kind == int(folded):
+                acc, state = _multiply(smem, inputs, epilogue, tile, folded, factors, state)
+                kind, following = smem.tiles.pop(number + 1)
+                ahead = epilogue.row_factors(following)  # the fp8 loop cannot start without them
+                epilogue.store(acc, tile, factors, folded)
+                number, tile, factors = number + 1, following, ahead
     epilogue.drain()
 
 
@@ -118,20 +130,19 @@ def _load_tile(
     return state
 
 
-def _compute_tile(
-    smem: SharedStorage, inputs: Inputs, epilogue: Epilogue, tile: Tile, folded: bool, state: PipelineState
-) -> PipelineState:
-    plan, (first, end), factors = smem.plan, _steps(smem.plan, inputs.k, folded), epilogue.load_factors(tile, folded)
+def _multiply(
+    smem: SharedStorage, inputs: Inputs, epilogue: Epilogue, tile: Tile, folded: bool, factors: list[fx.Vector],
+    state: PipelineState,
+) -> tuple[fx.Tensor, PipelineState]:  # fmt: skip
+    plan, (first, end) = smem.plan, _steps(smem.plan, inputs.k, folded)
+    epilogue.prefetch(tile, folded)
     acc = fx.make_rmem_tensor((plan.tile_m // 2, plan.atoms), fx.Float32)
     acc.fill(0)
     if folded:
-        state = mainloop_fp8(acc, smem, state, end - first, factors)
-    elif plan.long_k:
-        state = mainloop_bf16_long(acc, smem, state, end - first, epilogue.output.spill)
-    else:
-        state = mainloop_bf16(acc, smem, state, end - first)
-    epilogue.store(acc, tile, factors, folded)
-    return state
+        return acc, mainloop_fp8(acc, smem, state, end - first, factors)
+    if plan.long_k:
+        return acc, mainloop_bf16_long(acc, smem, state, end - first, epilogue.output.spill)
+    return acc, mainloop_bf16(acc, smem, state, end - first)
 
 
 def _steps(plan: Plan, k: fx.Int32, folded: bool) -> tuple[fx.Int32, fx.Int32]:
@@ -150,8 +161,8 @@ def _b_box(plan: Plan, inputs: Inputs, tile: Tile, box: fx.IntLike) -> fx.Tensor
 
 
 @flyc.jit
-def _prefetch_b(plan: Plan, scheduler: TileScheduler, inputs: Inputs) -> None:
-    """Start the first boxes of B on their way to L2. Unlike a load, that is safe before the kernel ahead has ended."""
+def _prefetch_b(plan: Plan, scheduler: TileScheduler, inputs: Inputs, factors: fx.Tensor) -> None:
+    """Start the first of B on its way to L2. Unlike a load, that is safe before the kernel ahead has ended."""
     # Outside the branch: values that LLVM reused from inside it would keep the main loop off uniform registers.
     first, end = (step * (1 + plan.folds) for step in _steps(plan, inputs.k, plan.folds))
     count = max(1, _PREFETCH_BYTES // plan.blocks_per_sm // plan.b_bytes)
@@ -159,6 +170,8 @@ def _prefetch_b(plan: Plan, scheduler: TileScheduler, inputs: Inputs) -> None:
         count = min(count, _FEW_BOXES)
     if fx.thread_idx.x == 0:
         _, tile = scheduler.tile(fx.block_idx.y)
+        for row in fx.range_constexpr(0, plan.tile_n * plan.folds, PANEL_BYTES // 4):
+            nvvm.prefetch(fx.get_iter(factors[tile.rows.matrix, None]) + tile.n * plan.tile_n + row)
         for box in range(first, fx.min(first + count, end)):
             inputs.tma_b.prefetch(_b_box(plan, inputs, tile, box))
 

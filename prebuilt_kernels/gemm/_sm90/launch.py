@@ -28,25 +28,26 @@ from .weights import packed
 _GROUP_M = 5  # tiles of A that sweep over B together, so that both stay in L2
 _MANY_WAVES = 8
 _MAX_CLUSTERS = 65535
+_SMALL_VALUES = 768 << 10  # of A. Writing so many in bf16 too takes less time than the kernel that sets the flags
 
 
 def launch(part: Part, config: GemmConfig, work: Work) -> None:
     (problem, a), b, plan = part[:2], packed(part), plan_for(part, config)
     table = part.tile_table(plan.tile_m, work)
-    blocks = (
+    tiles = (
         problem.tiles(plan.tile_m, plan.tile_n) if table is None else (len(table) - 1) * -(-problem.n // plan.tile_n)
     )
-    if plan.parts_k == 1:
-        blocks = min(blocks, part.sms * plan.blocks_per_sm)
-    elif blocks > _MAX_CLUSTERS:
-        raise ValueError(f"config splits K, which is for at most {_MAX_CLUSTERS} tiles, but there are {blocks}")
+    blocks = min(tiles, part.sms * plan.blocks_per_sm) if plan.parts_k == 1 else tiles
+    if blocks > _MAX_CLUSTERS:
+        raise ValueError(f"config splits K, which is for at most {_MAX_CLUSTERS} tiles, but there are {tiles}")
     tile = plan.tile_m * plan.tile_n
     spill = work.empty(part.out, (blocks * plan.parts_k * tile,), torch.float32) if plan.long_k else None
     grid = blocks, plan.padding_bytes(-(-blocks * plan.split_k // part.sms))
     operands = a.data, a.scales, a.sources, b.tiles, b.factors, part.bias, part.out, table, spill, *grid
     if plan.folds:
         folding = make_folding(part, plan)
-        extra = b.columns, b.summary, *folding.allocate(part, table, work), part.sms
+        is_small = blocks == tiles and problem.batch * problem.m * problem.k <= _SMALL_VALUES
+        extra = b.columns, b.summary, *folding.allocate(part, table, work), part.sms, is_small
         work.call(_launch_folded, *operands, *extra, (plan, part.activation, folding))
     else:
         wide = None if plan.single_token else empty_bf16(part, work)
@@ -92,21 +93,21 @@ def _launch_folded(
     bias: fx.Tensor | None, out: fx.Tensor, table: fx.Tensor | None, spill: fx.Tensor | None, blocks: fx.Int32,
     padding: fx.Int32, columns: fx.Tensor, summary: fx.Tensor, e4m3: fx.Tensor, wide: fx.Tensor,
     token_factors: fx.Tensor, token_flags: fx.Tensor, row_flags: fx.Tensor, counters: fx.Tensor, sms: fx.Int32,
-    static: fx.Constexpr[tuple[Plan, Activation | None, Folding]],
+    is_small: fx.Boolean, static: fx.Constexpr[tuple[Plan, Activation | None, Folding]],
 ) -> None:  # fmt: skip
     plan, activation, folding = static
     workspace = Workspace(e4m3, wide, token_factors, Flags(token_flags, row_flags, counters))
     narrow = Narrow(data, scales, folding.a, sources)
-    factors = launch_fold(folding, narrow, traced(table), workspace, row_factors, columns, summary, sms)
+    factors = launch_fold(folding, narrow, traced(table), workspace, row_factors, columns, summary, sms, is_small)
     forms = wide[0, None, None], fx.recast_iter(fx.Float8E4M3FN, fx.get_iter(e4m3)).view(e4m3.layout)
     a, k = [batch_last(x, out.shape[0].unpack()) for x in forms], fx.Int32(e4m3.shape[1].unpack())
     output = Output(out, None, bias, activation, table is not None, row_factors, token_factors, spill)
-    _launch_gemm(plan, blocks, padding, b, a, None, (workspace.flags, factors), traced(table), k, output)
+    _launch_gemm(plan, blocks, padding, b, a, None, (workspace.flags, factors, is_small), traced(table), k, output)
 
 
 def _launch_gemm(
     plan: Plan, blocks: fx.Int32, padding: fx.Int32, b: fx.Tensor, a: list[fx.Tensor], token: Narrow | None,
-    folded: tuple[Flags, Factors] | None, table: TileTable | None, k: fx.Int32, output: Output,
+    folded: tuple[Flags, Factors, fx.Boolean] | None, table: TileTable | None, k: fx.Int32, output: Output,
 ) -> None:  # fmt: skip
     """Make the TMA atoms and the scheduler. Under split-K, ``blocks`` counts clusters."""
     (batch, m, _), (matrices, atoms, length, _) = map(fx.Int32, output.tensor.shape.unpack()), b.shape.unpack()
@@ -120,10 +121,10 @@ def _launch_gemm(
     tma_c = nvvm.make_tma_atom(gC, nvvm.make_swizzled_layout(subtile, gC.dtype, 0)) if plan.store_bytes else None
     order = PersistentScheduler(fx.ceildiv(m, plan.tile_m), fx.ceildiv(n, plan.tile_n), batch, _GROUP_M)
     is_even = plan.folds and plan.blocks_per_sm == 1 and table is None
-    flags, factors = folded or (None, False)
-    flags, only_tile = (flags, None) if plan.parts_k == 1 else (None, factors)
+    flags, factors, is_small = folded or (None, None, False)
+    flags, has_one_tile = (flags, is_small) if plan.parts_k == 1 else (None, True)
     folding_blocks = _fewest_blocks(order.tiles, blocks) if is_even else blocks
-    scheduler = TileScheduler(plan.tile_m, order, table, flags, only_tile, folding_blocks)
+    scheduler = TileScheduler(plan.tile_m, order, table, flags, factors, has_one_tile, folding_blocks)
     inputs = Inputs(tma_b, tma_a, token, batch, fx.Int32(atoms), k)
     hopper_kernel(plan, scheduler, inputs, output._replace(tensor=gC, tma=tma_c)).launch(
         grid=(plan.split_k, blocks),

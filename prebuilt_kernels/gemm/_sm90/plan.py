@@ -14,6 +14,7 @@ SHARED_BYTES = 227 * 1024
 _RESERVED = 2048  # for barriers, the queue of tiles, alignment, and the 1 KiB that the driver keeps for each block
 LONG_K = 16384  # the tensor cores' f32 sums round toward zero; this many values should lose under 2e-4
 _INBOX_BYTES, _SHALLOW_BYTES = 16 << 10, 114 << 10
+_SMALL_SUBTILE_M, _LARGE_SUBTILE_M = 32, 48  # at most, and at least
 _TOKEN_VALUES = 16384  # that a block has room for, of a single token
 
 
@@ -32,6 +33,7 @@ class Plan(NamedTuple):
     promotion: int  # the values of K that the fp8 loop sums on the tensor cores, before it adds them in f32
     long_k: bool  # whether a warpgroup's part of K may exceed LONG_K
     store_bytes: int  # of an output element, if TMA stores the output; else 0
+    subtile_m: int  # the tokens that the epilogue stores at a time
     single_token: bool = False  # whether A is one row, which the block widens and keeps in shared memory
 
     @property
@@ -57,12 +59,6 @@ class Plan(NamedTuple):
     @property
     def consumers(self) -> int:
         return WARPGROUP * self.warpgroups
-
-    @property
-    def subtile_m(self) -> int:
-        """The tokens that the epilogue stores at a time. Under split-K they are few enough to give each block some."""
-        most = max(8, self.tile_m * (self.tile_n // ATOM_ROWS) // self.split_k)
-        return next(tokens for tokens in (32, 24, 16, 8) if self.tile_m % tokens == 0 and tokens <= most)
 
     @property
     def subtiles(self) -> int:
@@ -213,6 +209,7 @@ def make_plan(config: GemmConfig, problem: Problem, bf16_output: bool | None = N
         promotion=promotion_interval(FORMATS[problem.a], form, problem.n, is_bf16) if problem.may_fold else PANEL_K,
         long_k=False,
         store_bytes={"16-bit": 2, "f32": 4, "narrow": 0}[problem.out] * config.wide_stores,
+        subtile_m=max(tokens for tokens in _subtile_ms(config) if tokens <= _SMALL_SUBTILE_M),
     )
     plan = plan._replace(long_k=problem.k > LONG_K * plan.parts_k, folds=plan.folds and plan.k_groups == 1)
     if plan.atoms > 1 or plan.stages < 2 * plan.stages_together(plan.folds):  # the loop over pairs of panels needs that
@@ -227,4 +224,14 @@ def make_plan(config: GemmConfig, problem: Problem, bf16_output: bool | None = N
         steps, kept = -(-problem.k // (plan.stage_k * plan.split_k)), plan._replace(single_token=True)
         if steps * plan.stage_k * plan.terms <= _TOKEN_VALUES and kept.stages >= 2:
             return kept
+    if plan.parts_k == 1 and plan.store_bytes:  # each subtile costs a fence and a barrier, so fewer are worth a stage
+        tokens = next((each for each in _subtile_ms(config) if each >= _LARGE_SUBTILE_M), plan.subtile_m)
+        if (larger := plan._replace(subtile_m=tokens)).stages >= min(plan.stages, 4 if plan.panels == 1 else 3):
+            return larger
     return plan
+
+
+def _subtile_ms(config: GemmConfig) -> list[int]:
+    """Those that divide the tile, and under split-K give each block a subtile."""
+    most = max(8, config.tile_m * (config.tile_n // ATOM_ROWS) // config.split_k)
+    return [tokens for tokens in range(8, most + 1, 8) if config.tile_m % tokens == 0]

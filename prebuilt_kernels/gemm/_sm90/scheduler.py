@@ -29,21 +29,23 @@ class TileScheduler(NamedTuple):
     tile_m: int
     order: PersistentScheduler
     table: TileTable | None  # of the groups' tiles along M
-    flags: Flags | None
-    only_tile: Factors | fx.Boolean | bool | None  # if a block has just one: whether it folds, or where to see that
+    flags: Flags | None  # if the product may fold, and the blocks are persistent
+    factors: Factors | None  # if it may fold
+    has_one_tile: fx.Boolean | bool  # at most, for each block. It then goes by the factors, and reads no flags
     blocks: fx.Int32  # that take part if all tiles fold
+    folds: fx.Boolean | bool = False  # that one tile
 
     @flyc.jit
     def started(self) -> TileScheduler:
         """Once the kernel before has ended, whole warps learn how many tiles there are, and if a single one folds."""
         order = self.order if self.table is None else self.order._replace(tiles_m=self.table.tiles)
-        if not isinstance(self.only_tile, Factors):
+        if self.factors is None:
             return self._replace(order=order)
-        (tokens, weights), folds = self.only_tile, fx.Boolean(False)
-        if fx.block_idx.y < order.tiles:
+        (tokens, weights), folds = self.factors, fx.Boolean(False)
+        if self.has_one_tile and fx.block_idx.y < order.tiles:
             _, (n, batch, (first, end, matrix)) = self._replace(order=order).tile(fx.block_idx.y)
             folds = tokens.folds(batch, first, end) & weights.folds(matrix, n * weights.tile)
-        return self._replace(order=order, only_tile=folds)
+        return self._replace(order=order, folds=folds)
 
     def tile(self, number: fx.Int32) -> tuple[fx.Int32, Tile]:
         """Its index along M, and the tile."""
@@ -59,18 +61,18 @@ class TileScheduler(NamedTuple):
         then go to whichever block is free, so that a few slow tiles delay no one.
         """
         flags, first, tiles = self.flags, fx.block_idx.y, self.order.tiles
-        if self.only_tile is not None:  # in a loop, split-K's epilogue would keep the main loop off uniform registers
+        if flags is None and self.has_one_tile:  # in a loop, split-K would keep the main loop off uniform registers
             if first < tiles:
                 _, tile = self.tile(first)
-                state = work(tile, True, state) if self.only_tile else work(tile, False, state)
+                state = work(tile, True, state) if self.folds else work(tile, False, state)
             return state
-        all_fold = flags is not None and flags.any_unfolded[0] == 0
+        all_fold = flags is not None and (self.folds if self.has_one_tile else flags.any_unfolded[0] == 0)
         has_folded = all_fold and first < self.blocks
         if not all_fold:
             number = first
             while number < tiles:  # a range would divide, to count them
                 m, tile = self.tile(number)
-                if self._folds(m, tile):
+                if not self.has_one_tile and self._folds(m, tile):
                     has_folded = True  # so each such tile brings some block to the next loop
                 else:
                     state = work(tile, False, state)
@@ -104,23 +106,19 @@ class TileQueue:
         self._send(number, folded, tile.n, tile.batch, *tile.rows)
 
     def close(self, number: fx.IntLike) -> None:
-        self._send(number, _END)
+        self._send(number, _END, *[0] * (_SLOT_WORDS - 1))  # the consumers load this tile's factors too
 
     def _send(self, number: fx.IntLike, *words: fx.IntLike) -> None:
         full = self._pipeline.acquire(self._pipeline.at(number))
         fx.get_iter(self._slots[None, number % _SLOTS]).store(fx.Vector.from_elements(words, fx.Int32))
         full.arrive()
 
-    def has_tile(self, number: fx.Int32, folded: bool) -> fx.Boolean:
-        """A consumer waits for the next slot, and learns whether it holds a tile of this kind."""
-        self._pipeline.wait(self._pipeline.at(number))
-        return self._slots[0, number % _SLOTS] == int(folded)
-
     @flyc.jit
-    def pop(self, number: fx.Int32) -> Tile:
-        """Each consumer warp calls this, as a whole."""
-        _, n, batch, first, end, matrix = self._slots[None, number % _SLOTS].load()
+    def pop(self, number: fx.Int32) -> tuple[fx.Int32, Tile]:
+        """A slot's first word, and its tile. Each consumer warp calls this, as a whole."""
+        self._pipeline.wait(self._pipeline.at(number))
+        kind, n, batch, first, end, matrix = self._slots[None, number % _SLOTS].load()
         fx.warp_barrier()
         if fx.lane_id() == 0:
             self._pipeline.release(self._pipeline.at(number))
-        return Tile(n, batch, RowTile(first, end, matrix))
+        return kind, Tile(n, batch, RowTile(first, end, matrix))

@@ -63,20 +63,22 @@ class Folding(NamedTuple):
         ]
 
 
+@flyc.jit
 def launch_fold(
     folding: Folding, narrow: Narrow, table: TileTable | None, target: Workspace, row_factors: fx.Tensor,
-    columns: fx.Tensor, summary: fx.Tensor, sms: fx.IntLike,
+    columns: fx.Tensor, summary: fx.Tensor, sms: fx.IntLike, widens_all: fx.Boolean | bool = False,
 ) -> Factors:  # fmt: skip
-    """Fill the workspace, given what the scan of the weights found."""
+    """Fill the workspace, given what the scan of the weights found. If it ``widens_all`` tokens, it sets no flags."""
     rows, k = target.e4m3.shape.unpack()
     warps = fx.min(fx.ceildiv(k // BLOCK, LANES), _LONG_WARPS if folding.is_long else LANES)
     # With PDL, blocks crowd onto the first SMs that the kernel before leaves, unless shared memory keeps them apart.
     smem = fx.max(warps * _STAGING_BYTES, fx.Int32(_SPREAD_BYTES // fx.ceildiv(rows, sms)))
     registers = {} if folding.is_long else {"nvvm.maxnreg": 64}
-    call = fold_kernel(folding, narrow, table, target, columns, summary)
+    call = fold_kernel(folding, narrow, table, target, columns, summary, widens_all)
     launch_pdl(call, grid=rows, block=LANES * warps, smem=smem, value_attrs=registers)
     tokens, weights = map(Side, (target.factors, row_factors), target.flags[:2], folding.tile)
-    launch_flags(tokens, weights, target.flags.any_unfolded, table, summary, narrow, target.bf16)
+    if not widens_all:
+        launch_flags(tokens, weights, target.flags.any_unfolded, table, summary, narrow, target.bf16)
     return Factors(tokens, weights)
 
 
@@ -108,15 +110,17 @@ class _Token:
 
 @flyc.kernel
 def fold_kernel(
-    folding: Folding, narrow: Narrow, table: TileTable | None, target: Workspace, columns: fx.Tensor, summary: fx.Tensor
-) -> None:
-    row, blocks = fx.block_idx.x, fx.Int32(fx.Uint32(target.e4m3.shape[1].unpack()) // BLOCK)
+    folding: Folding, narrow: Narrow, table: TileTable | None, target: Workspace, columns: fx.Tensor,
+    summary: fx.Tensor, widens_all: fx.Boolean,
+) -> None:  # fmt: skip
+    row = fx.grid_dim.x - 1 - fx.block_idx.x  # L2 still holds the last rows written, and the GEMM starts with the first
+    blocks = fx.Int32(fx.Uint32(target.e4m3.shape[1].unpack()) // BLOCK)
     batch, first = (
         _batch_of(row, fx.Int32(target.factors.shape[1].unpack())),
         BLOCK * fx.min(fx.thread_idx.x, blocks - 1),
     )
     sizes = fx.get_iter(columns[batch, None]).aligned(VECTOR_BYTES)
-    if row == 0:  # not every block, for they would queue at one slice of L2
+    if fx.block_idx.x == 0:  # not every block, for they would queue at one slice of L2
         nvvm.prefetch(sizes + first)
         nvvm.prefetch(fx.get_iter(summary) + first // BLOCK)
     wait_for_inputs(*narrow.prefetchable(row, first))
@@ -160,7 +164,7 @@ def fold_kernel(
         fx.get_iter(target.factors)[row] = folds.select((exponent << 23).bitcast(fx.Float32), -1.0)
     if folds:
         token.visit(store_e4m3, None)
-    if ~folds | (matrix.unfolded > 0):
+    if ~folds | (matrix.unfolded > 0) | widens_all:
         token.visit(store_bf16, None)
 
 

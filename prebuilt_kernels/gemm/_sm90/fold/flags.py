@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import flydsl.compiler as flyc
 import flydsl.expr as fx
+from flydsl.expr import nvvm
 
 from ...._pdl import launch_pdl, wait_for_inputs
 from ..._groups import RowTile, TileTable
@@ -45,10 +46,14 @@ class Side(NamedTuple):
 
     def folds(self, batch: fx.Int32, first: fx.IntLike, end: fx.Int32 | None = None) -> fx.Boolean:
         """Whether all rows of the tile from ``first`` on do. The whole warp calls this."""
+        return self.all_and_any_fold(batch, first, end)[0]
+
+    def all_and_any_fold(self, batch: fx.Int32, first: fx.IntLike, end: fx.Int32 | None) -> tuple[fx.Boolean, ...]:
         factors = self.factors[batch, None]
         last = fx.min(first + self.tile if end is None else end, fx.Int32(factors.shape[0].unpack())) - 1
         mine = [factors[fx.min(first + start + fx.lane_id(), last)] for start in range(0, self.tile, LANES)]
-        return fx.ballot(functools.reduce(fx.minnumf, mine) < 0) == 0
+        least, most = (functools.reduce(extreme, mine) for extreme in (fx.minnumf, fx.maxnumf))
+        return fx.ballot(least < 0) == 0, fx.ballot(most > 0) != 0
 
 
 class Factors(NamedTuple):
@@ -77,16 +82,19 @@ def flag_kernel(
     m, tiles = fx.Int32(tokens.factors.shape[1].unpack()), fx.Uint32(tokens.flags.shape[1].unpack())
     warp = fx.warp_idx()
     batch, tile = map(fx.Int32, divmod(fx.Uint32(fx.block_idx.x * _WARPS + warp), tiles))
-    lacking, first, end = fx.make_smem_tensor((2, _WARPS), fx.Int32), fx.Int32(0), fx.Int32(0)  # rows that lack bf16
+    lacking, first, end = fx.make_smem_tensor((2, _WARPS), fx.Int32), fx.Int32(0), fx.Int32(0)  # rows to widen
+    if fx.block_idx.x == 0 and fx.block_idx.y == 0:  # the first of them, in case some rows do not fold
+        nvvm.prefetch(fx.get_iter(weights.factors) + LANES * fx.thread_idx.x)
     wait_for_inputs()
     if batch < tokens.flags.shape[0] and (table is None or tile < table.tiles):
         rows = RowTile(tile * tokens.tile, (tile + 1) * tokens.tile, batch) if table is None else table.tile(tile)
-        all_weights_fold, folds = Summary.load(summary, rows.matrix).unfolded == 0, tokens.folds(batch, *rows[:2])
+        all_weights_fold = Summary.load(summary, rows.matrix).unfolded == 0
+        folds, some_fold = tokens.all_and_any_fold(batch, *rows[:2])
         if fx.block_idx.y == 0 and fx.lane_id() == 0:
             tokens.flags[batch, tile] = folds
             if ~(folds & all_weights_fold):
                 fx.atomic_store(any_unfolded, 1, syncscope=fx.SyncScope.Agent)
-        if ~folds & all_weights_fold:  # or the pass has written every token in bf16
+        if ~folds & some_fold & all_weights_fold:  # or the pass has written every token in bf16
             first, end = batch * m + rows.first, batch * m + fx.min(rows.end, m)
     if fx.lane_id() == 0:
         lacking[0, warp], lacking[1, warp] = first, end
@@ -95,8 +103,7 @@ def flag_kernel(
     if lacking.load().reduce("max") > 0:
         for i in range(_WARPS):
             for row in range(lacking[0, i] + fx.block_idx.y, lacking[1, i], fx.grid_dim.y):
-                if fx.get_iter(tokens.factors)[row] > 0:
-                    _widen_row(narrow, wide, row)
+                _widen_row(narrow, wide, row)
 
 
 @flyc.jit

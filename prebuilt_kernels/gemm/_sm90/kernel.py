@@ -46,8 +46,8 @@ def hopper_kernel(plan: Plan, scheduler: TileScheduler, inputs: Inputs, output: 
     if inputs.token is not None:
         _prefetch_token(plan, inputs.token, inputs.k)
     smem = SharedStorage(plan, scheduler.flags is not None)
-    if scheduler.table is None:
-        _prefetch_b(plan, scheduler, inputs, output.row_factors)
+    if scheduler.table is None or plan.tile_m <= _FEW_TOKENS:
+        _prefetch_b(plan, scheduler, inputs, output)
     nvvm.grid_dependency_wait()
 
     scheduler = scheduler.started()
@@ -161,15 +161,17 @@ def _b_box(plan: Plan, inputs: Inputs, tile: Tile, box: fx.IntLike) -> fx.Tensor
 
 
 @flyc.jit
-def _prefetch_b(plan: Plan, scheduler: TileScheduler, inputs: Inputs, factors: fx.Tensor) -> None:
+def _prefetch_b(plan: Plan, scheduler: TileScheduler, inputs: Inputs, output: Output) -> None:
     """Start the first of B on its way to L2. Unlike a load, that is safe before the kernel ahead has ended."""
     # Outside the branch: values that LLVM reused from inside it would keep the main loop off uniform registers.
     first, end = (step * (1 + plan.folds) for step in _steps(plan, inputs.k, plan.folds))
     count = max(1, _PREFETCH_BYTES // plan.blocks_per_sm // plan.b_bytes)
     if plan.tile_m <= _FEW_TOKENS and not plan.folds:  # no long pass over A gives it time for more
         count = min(count, _FEW_BOXES)
-    if fx.thread_idx.x == 0:
-        _, tile = scheduler.tile(fx.block_idx.y)
+    factors, tokens = output.row_factors, output.tensor.shape[1].unpack()
+    matrices = fx.Int32(factors.shape[0].unpack())
+    if fx.thread_idx.x == 0 and (scheduler.table is None or tokens >= matrices // 2):  # or most groups are empty
+        tile = scheduler.likely_first_tile(matrices)
         for row in fx.range_constexpr(0, plan.tile_n * plan.folds, PANEL_BYTES // 4):
             nvvm.prefetch(fx.get_iter(factors[tile.rows.matrix, None]) + tile.n * plan.tile_n + row)
         for box in range(first, fx.min(first + count, end)):

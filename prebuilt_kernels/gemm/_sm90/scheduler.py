@@ -53,6 +53,13 @@ class TileScheduler(NamedTuple):
         rows = RowTile(m * tile_m, (m + 1) * tile_m, batch) if self.table is None else self.table.tile(m)
         return m, Tile(n, batch, rows)
 
+    def likely_first_tile(self, matrices: fx.Int32) -> Tile:
+        """This block's, before the kernel ahead has ended. The table is yet to come, so each group counts as a tile."""
+        if self.table is None:
+            return self.tile(fx.block_idx.y)[1]
+        m, n, batch = self.order._replace(tiles_m=matrices).coord(fx.block_idx.y)
+        return Tile(n, batch, RowTile(m, m, m))
+
     @flyc.jit
     def for_each(self, work: Callable[[Tile, bool, State], State], state: State) -> State:
         """Call ``state = work(tile, folded, state)`` for this block's tiles. With flags, only one thread may.

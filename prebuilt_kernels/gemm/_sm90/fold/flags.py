@@ -102,8 +102,10 @@ def flag_kernel(
     fx.barrier()
     if lacking.load().reduce("max") > 0:
         for i in range(_WARPS):
-            for row in range(lacking[0, i] + fx.block_idx.y, lacking[1, i], fx.grid_dim.y):
+            row = lacking[0, i] + fx.block_idx.y
+            while row < lacking[1, i]:  # a range would divide, to count them
                 _widen_row(narrow, wide, row)
+                row += fx.grid_dim.y
 
 
 @flyc.jit

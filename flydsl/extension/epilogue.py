@@ -130,8 +130,24 @@ class TmaEpilogue:
             box: where the subtile goes, as from ``atom.box_at``.
             buffer: its index. After :meth:`acquire` it may be any, and from then on they must be taken in turn.
         """
-        self._stage(values, self.buffers[buffer])
+        self.stage(values, buffer)
         self.flush(box, buffer)
+
+    def stage(self, values: fx.Vector, buffer: int) -> None:
+        """Write ``values`` to ``buffers[buffer]``. This is the start of :meth:`store_subtile`, and takes its arguments.
+
+        A kernel that cannot store the whole subtile calls :meth:`acquire` next, and copies the part that it wants.
+        """
+        sC = self.buffers[buffer]
+        atom = fx.make_mma_atom(nvvm.Wgmma(self._columns, fx.BFloat16))  # the inputs' type does not show in C's layout
+        mma = fx.make_tiled_mma(atom, fx.make_layout((1, 1, 1))).get_slice(self._thread)
+        if sC.dtype.width != 16:
+            return mma.partition_C(sC).store(values)
+        stmatrix = nvvm.StMatrix(2 if self._columns % 16 else 4, transpose=self._is_column_major)
+        copy = fx.make_tiled_copy_C(fx.make_copy_atom(stmatrix, sC.dtype), mma).get_slice(self._thread)
+        rC = fx.make_rmem_tensor(copy.partition_S(sC).shape, sC.dtype)
+        rC.store(values)
+        fx.copy(copy, rC, copy.partition_D(sC))
 
     def flush(self, box: fx.Tensor, buffer: int) -> None:
         """Store ``buffers[buffer]`` to ``box``, for a kernel that has filled it in a layout of its own.
@@ -142,17 +158,6 @@ class TmaEpilogue:
         self._wait(len(self.buffers) - 2)
         nvvm.named_barrier(self._barrier, _WARPGROUP)  # the subtile is whole, and the next buffer is free
         self._issue(self.buffers[buffer], box)
-
-    def _stage(self, values: fx.Vector, sC: fx.Tensor) -> None:
-        atom = fx.make_mma_atom(nvvm.Wgmma(self._columns, fx.BFloat16))  # the inputs' type does not show in C's layout
-        mma = fx.make_tiled_mma(atom, fx.make_layout((1, 1, 1))).get_slice(self._thread)
-        if sC.dtype.width != 16:
-            return mma.partition_C(sC).store(values)
-        stmatrix = nvvm.StMatrix(2 if self._columns % 16 else 4, transpose=self._is_column_major)
-        copy = fx.make_tiled_copy_C(fx.make_copy_atom(stmatrix, sC.dtype), mma).get_slice(self._thread)
-        rC = fx.make_rmem_tensor(copy.partition_S(sC).shape, sC.dtype)
-        rC.store(values)
-        fx.copy(copy, rC, copy.partition_D(sC))
 
     @property
     def _columns(self) -> int:

@@ -133,15 +133,15 @@ class Epilogue:
         if tma is None or output.tma is None:
             cC = fx.make_view((column, token), fx.make_identity_layout(subtile_shape(self._plan, output.activation)))
             return store_masked(values, gC, self._partition(cC))
-        box = output.tma.box_at(column, token, tile.batch)
-        is_whole = not output.is_grouped or token + self._plan.subtile_m <= tile.rows.end
-        if output.activation is None and is_whole:
-            return tma.store_subtile(values, box, buffer)
-        self._partition(tma.buffers[buffer]).store(values)
-        if output.activation is not None and is_whole:
-            return tma.flush(box, buffer)
-        tma.acquire()
-        self._store_part(tma.buffers[buffer], gC, column, token)
+        if output.activation is None:
+            tma.stage(values, buffer)
+        else:
+            self._partition(tma.buffers[buffer]).store(values)
+        if not output.is_grouped or token + self._plan.subtile_m <= tile.rows.end:
+            tma.flush(output.tma.box_at(column, token, tile.batch), buffer)
+        else:
+            tma.acquire()
+            self._store_part(tma.buffers[buffer], gC, column, token)
 
     @flyc.jit
     def _store_part(self, sC: fx.Tensor, gC: fx.Tensor, column: fx.Int32, token: fx.Int32) -> None:

@@ -109,7 +109,8 @@ class TmaEpilogue:
             vectors = [part.load().reshape(self._columns // 2) for part in parts]
             values = function(*vectors, coords) if function else vectors[0]
             # The thread that issues the store is the warpgroup's first, whose first value is the subtile's corner.
-            self.store_subtile(values, fx.make_view(coords[0], box), buffer)
+            self.stage(values, buffer)
+            self.flush(fx.make_view(coords[0], box), buffer)
 
     def _subtiles(self, fragment: fx.Tensor) -> list[fx.Tensor]:
         divided = fx.logical_divide(fragment, (self._columns // 2, None, None))  # ((value, subtile), M, N)
@@ -122,21 +123,14 @@ class TmaEpilogue:
         self.drain()
         nvvm.named_barrier(self._barrier, _WARPGROUP)
 
-    def store_subtile(self, values: fx.Vector, box: fx.Tensor, buffer: int) -> None:
-        """One step of :meth:`store`, for a kernel that stores only some subtiles, or makes them itself.
+    def stage(self, values: fx.Vector, buffer: int) -> None:
+        """Write a subtile to ``buffers[buffer]``. :meth:`store` does this and then :meth:`flush` for each subtile.
+
+        A kernel that cannot store the whole subtile calls :meth:`acquire` next, and copies the part that it wants.
 
         Args:
             values: this thread's part of a ``wgmma`` accumulator as wide as the subtile.
-            box: where the subtile goes, as from ``atom.box_at``.
             buffer: its index. After :meth:`acquire` it may be any, and from then on they must be taken in turn.
-        """
-        self.stage(values, buffer)
-        self.flush(box, buffer)
-
-    def stage(self, values: fx.Vector, buffer: int) -> None:
-        """Write ``values`` to ``buffers[buffer]``. This is the start of :meth:`store_subtile`, and takes its arguments.
-
-        A kernel that cannot store the whole subtile calls :meth:`acquire` next, and copies the part that it wants.
         """
         sC = self.buffers[buffer]
         atom = fx.make_mma_atom(nvvm.Wgmma(self._columns, fx.BFloat16))  # the inputs' type does not show in C's layout
@@ -150,9 +144,11 @@ class TmaEpilogue:
         fx.copy(copy, rC, copy.partition_D(sC))
 
     def flush(self, box: fx.Tensor, buffer: int) -> None:
-        """Store ``buffers[buffer]`` to ``box``, for a kernel that has filled it in a layout of its own.
+        """Store a subtile by TMA.
 
-        This is the end of :meth:`store_subtile`.
+        Args:
+            box: where it goes, as from ``atom.box_at``.
+            buffer: the one that :meth:`stage` has filled, or the kernel itself in a layout of its own.
         """
         nvvm.fence_proxy_async()
         self._wait(len(self.buffers) - 2)

@@ -53,7 +53,7 @@ _STARVED = 1.42  # how much longer a loop takes if the stage that it reads ahead
 
 def _short_list(problem: Problem, sms: int) -> Iterator[GemmConfig]:
     suitable = token_tiles(problem)
-    for tile, stage_ks in _TILES.items():
+    for tile, (bf16_k, fp8_k) in _TILES.items():
         tile_m, tile_n, warpgroups, blocks_per_sm = tile
         unit = TILE_K * warpgroups * ATOM_ROWS // tile_n  # of stage_k
         fewest = min(problem.m, 32 if tile_n == ATOM_ROWS else 96)  # the model leaves out the cost of rereading B
@@ -63,9 +63,9 @@ def _short_list(problem: Problem, sms: int) -> Iterator[GemmConfig]:
             has_subtiles = tile_m % 16 == 0 or tile_m < 32  # of more than 8 tokens, for split-K to deal out
             filling = splits(problem, tile_m, tile_n, sms * blocks_per_sm) if has_subtiles else [1]
             for split_k in sorted({*filling, min(max(filling), _SMALL_CLUSTER)}):
-                loops = list(zip((False, True)[: 1 + problem.may_fold], stage_ks, strict=False))
+                loops = [(False, bf16_k), (True, fp8_k * problem.may_fold)]
                 if unit == 2 * TILE_K and tile_m <= 16 and problem.k >= _LONG_K * split_k:
-                    loops.append((False, 2 * stage_ks[0]))
+                    loops.append((False, 2 * bf16_k))
                 for fold, stage_k in loops:
                     depth = max(1, stage_k // problem.terms // unit) * unit
                     if stage_k and fits(config := _config(*tile, depth, split_k, fold), problem):

@@ -28,7 +28,7 @@ from .weights import packed
 _GROUP_M = 5  # tiles of A that sweep over B together, so that both stay in L2
 _MANY_WAVES = 8
 _MAX_CLUSTERS = 65535
-_SMALL_VALUES = 1 << 20  # of A. Writing so many in bf16 too takes less time than the kernel that sets the flags
+_SMALL_VALUES = 1 << 20  # of A. Writing so many in bf16 too takes about as long as the kernel that sets the flags
 
 
 def launch(part: Part, config: GemmConfig, work: Work) -> None:

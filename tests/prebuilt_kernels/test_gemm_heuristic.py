@@ -89,7 +89,7 @@ def test_ptxas_neither_spills_nor_serialises_wgmma(m, k, dtype, ptxas, tmp_path)
     *passes, gemm = flyc.kernel_info(launch_gemm, a, preshuffle(b), out_dtype=torch.bfloat16, config=config)
     assert gemm.name == "hopper_kernel" and not any(each.warnings for each in (gemm, *passes))
     assert not any(each.spill_bytes for each in passes)
-    assert gemm.spill_bytes <= 64 * (config.fold and config.tile_m == 256)  # the epilogue's addresses
+    assert gemm.spill_bytes <= 36 * (config.fold and config.tile_m == 256)  # the epilogue's addresses
     loops = [text for text in map("".join, main_loops(gemm, tmp_path)) if "GMMA" in text]
     assert loops and not any("LDL" in loop or "STL" in loop for loop in loops)
     assert all(loop.count("R2UR") < loop.count("GMMA") for loop in loops)  # its descriptors stay in uniform registers

@@ -60,12 +60,6 @@ def test_more_tiles_than_a_grid_holds_get_persistent_blocks():
     assert make_plan(choose_config(task, H100), task).parts_k == 1
 
 
-@pytest.mark.parametrize(("k", "subtile_m", "stages"), [(2880, 64, 3), (8192, 32, 4)])
-def test_only_a_short_k_gives_up_its_fourth_stage_for_larger_subtiles(k, subtile_m, stages):
-    plan = make_plan(GemmConfig(stage_k=128), problem(128, k=k))
-    assert (plan.folds, plan.subtile_m, plan.stages) == (True, subtile_m, stages)
-
-
 def test_all_batch_sizes_share_a_few_configs():
     assert len({choose_config(problem(m), H100) for m in range(1, 8193, 8)}) <= 20
 

@@ -85,7 +85,7 @@ Activation = SwiGLU | GeGLU
 
 
 def _sigmoid(x: fx.Vector, factor: float) -> fx.Vector:
-    """Of their product. A division would spend further instructions on subnormal quotients."""
+    """sigmoid(factor * x), by rsqrt: a division would spend further instructions on subnormal quotients."""
     with fx.fastmath("afn"):
         root = fx.rsqrt(1.0 + fx.exp2(x * (-factor * math.log2(math.e))))
     return root * root

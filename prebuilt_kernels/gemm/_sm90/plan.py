@@ -15,6 +15,7 @@ _RESERVED = 2048  # for barriers, the queue of tiles, alignment, and the 1 KiB t
 LONG_K = 16384  # the tensor cores' f32 sums round toward zero; this many values should lose under 2e-4
 _INBOX_BYTES, _SHALLOW_BYTES = 16 << 10, 114 << 10
 _SMALL_SUBTILE_M, _LARGE_SUBTILE_M = 32, 48  # at most, and at least
+_SHORT_K = 4096  # up to which a tile's end counts for more than a fourth stage
 _TOKEN_VALUES = 16384  # that a block has room for, of a single token
 
 
@@ -226,7 +227,8 @@ def make_plan(config: GemmConfig, problem: Problem, bf16_output: bool | None = N
             return kept
     if plan.parts_k == 1 and plan.store_bytes:  # each subtile costs a fence and a barrier, so fewer are worth a stage
         tokens = next((each for each in _subtile_ms(config) if each >= _LARGE_SUBTILE_M), plan.subtile_m)
-        if (larger := plan._replace(subtile_m=tokens)).stages >= min(plan.stages, 4 if plan.panels == 1 else 3):
+        enough = 3 if plan.panels > 1 and problem.k <= _SHORT_K else 4
+        if (larger := plan._replace(subtile_m=tokens)).stages >= min(plan.stages, enough):
             return larger
     return plan
 

@@ -155,8 +155,8 @@ def _quads(word: fx.Int32) -> list[tuple[fx.Int32, fx.Int32]]:
 
 def _high_half(word: fx.Int32) -> fx.Int32:
     """In both halves, if as an f16 it is finite and not negative. Decoding is short of integer ALUs, so this adds 0."""
-    text = ".reg .b16 l, h; .reg .b32 x, y; mov.b32 {l, h}, $1; mov.b32 x, {h, h}; mov.b32 y, 0; add.f16x2 $0, x, y;"
-    return fx.inline_asm(text, word, results=fx.Int32, pure=True, model=lambda x: nvvm.byte_permute(x, x, 0x3232))
+    high = fx.Int32x1(word).bitcast(fx.Float16)[1]
+    return (fx.Vector.from_elements([high, high]) + fx.Float16(0.0)).bitcast(fx.Int32)[0]
 
 
 def encode(block: fx.Vector, thread: fx.Int32, form: Format) -> list[fx.Int32]:

@@ -64,8 +64,9 @@ class TileScheduler(NamedTuple):
     def for_each(self, work: Callable[[Tile, bool, State], State], state: State) -> State:
         """Call ``state = work(tile, folded, state)`` for this block's tiles. With flags, only one thread may.
 
-        Tiles of one kind are dealt out in turn. Of a mixture, those in bf16 take longest, so they go first. The others
-        then go to whichever block is free, so that a few slow tiles delay no one.
+        Tiles of one kind are dealt out in turn. Of a mixture, those in bf16 take longest, so they go first; and each
+        round shifts by a block, or a hostile token's tiles would all come to the same few. The others then go to
+        whichever block is free, so that a few slow tiles delay no one.
         """
         flags, first, tiles = self.flags, fx.block_idx.y, self.order.tiles
         if flags is None and self.has_one_tile:  # in a loop, split-K would keep the main loop off uniform registers
@@ -76,14 +77,15 @@ class TileScheduler(NamedTuple):
         all_fold = flags is not None and (self.folds if self.has_one_tile else flags.any_unfolded[0] == 0)
         has_folded = all_fold and first < self.blocks
         if not all_fold:
-            number = first
-            while number < tiles:  # a range would divide, to count them
+            number = place = first
+            while number < tiles:
                 m, tile = self.tile(number)
                 if not self.has_one_tile and self._folds(m, tile):
                     has_folded = True  # so each such tile brings some block to the next loop
                 else:
                     state = work(tile, False, state)
-                number += fx.grid_dim.y
+                shift = (place > 0).select(-1, fx.grid_dim.y - 1)
+                number, place = number + fx.grid_dim.y + shift, place + shift
         if flags is not None and has_folded:
             number = first
             while number < tiles:

@@ -75,6 +75,7 @@ def fallback(layer: capture.Layer, m: int) -> None:
         "Nothing": contender(none, none),
         "One token": contender(one, none),
         "One row of B": contender(none, one),
+        "Nine rows of B": contender(none, slice(0, 9 * 512, 512)),
         "Every token": contender(every, none),
         "exact=True": contender(none, none, exact=True),
         "Stack of 4: nothing": contender(none, none, batch=4),
@@ -98,5 +99,5 @@ def main(argv: list[str]) -> None:
     if "errors" in options.tables:
         errors(capture.load(options.data, device))
     if "fallback" in options.tables:
-        for m in (128, 512, _SIZE):
+        for m in (64, 128, 256, 512, 1024, _SIZE):
             fallback(capture.load(options.data, device)["gate"], m)

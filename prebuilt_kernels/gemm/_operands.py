@@ -29,7 +29,7 @@ class Activations(NamedTuple):
 
     def row_workspace(self, k: int) -> int:
         """An upper bound on the bytes for a row: widened, quantised or folded, and copied if it is not dense."""
-        made = 3 * k + k // 32 + 4 if self.format else 4 * k if self.data.dtype == torch.float16 else 0
+        made = 3 * k + k // 32 + 36 if self.format else 4 * k if self.data.dtype == torch.float16 else 0
         return made + (0 if _is_dense(self.data) else k * self.data.element_size())
 
     def part(self, batches: slice, rows: slice = slice(None)) -> Activations:
@@ -66,6 +66,7 @@ class Packed(NamedTuple):
     factors: torch.Tensor  # f32 [batch, N]: negative for a row that does not fold, and NaN for one that holds a NaN
     columns: torch.Tensor  # bf16 [batch, K], and
     summary: torch.Tensor  # f32 [batch, 2 + K / 32]: what the error model knows of the weights
+    outliers: torch.Tensor  # uint8 [batch, 8, bytes]: copies of the rows that do not fold, if they are so few
 
     def part(self, batches: slice) -> Packed:
         return Packed(*(x[batches] for x in self))

@@ -12,7 +12,7 @@ from ._config import ATOM_ROWS
 from ._operands import Activations, Plain, Weights
 
 # With the 39 MB at most that the Hopper kernel spills long sums to, these keep the workspace under 1 GiB.
-ACTIVATION_BYTES, WEIGHT_BYTES = 640 << 20, 320 << 20
+ACTIVATION_BYTES, WEIGHT_BYTES = 640 << 20, 280 << 20
 
 
 class Operands(NamedTuple):

@@ -61,9 +61,9 @@ def multiply(kind, m, n, k, **settings):
 
 
 def fall_back(k, m=2):
-    """A token and a row of weights that need bf16, in different matrices."""
+    """One matrix has a token that needs bf16 and two outlier rows. The other has so many that their tile needs it."""
     x, w = gemm_support.normal(2, m, k), gemm_support.normal(2, 128, k, seed=1)
-    x[0, 1, 0], w[1, 5, 0] = 2.0**80, 2.0**20
+    x[0, 1, 0], w[0, [3, 100], 0], w[1, 5:14, 0] = 2.0**80, 2.0**20, 2.0**20
     a, b = quantize_mx(x, "fp8"), quantize_mx(w, "fp4")
     gemm_support.check(a, b, out_dtype=torch.bfloat16, config=GemmConfig(tile_m=8))
 

@@ -7,7 +7,16 @@ import torch
 
 from benchmarks import capture
 from prebuilt_kernels import GemmConfig, explain_gemm, launch_gemm, preshuffle, quantize_mx
-from tests.prebuilt_kernels.gemm_support import assert_within_bound, check, encode, exactly, normal, operands
+from tests.prebuilt_kernels.gemm_support import (
+    assert_close,
+    assert_within_bound,
+    check,
+    encode,
+    exactly,
+    normal,
+    operands,
+)
+from tests.prebuilt_kernels.moe_support import GPT_OSS, check_grouped
 
 SMALL = GemmConfig(tile_m=16, tile_n=64, warpgroups=1)
 OUTPUTS = (torch.float32, torch.bfloat16)
@@ -150,11 +159,11 @@ def test_the_longest_and_the_shortest_partial_sums(hopper, config, b, n):
 @pytest.mark.parametrize("split_k", [1, 2])
 @pytest.mark.parametrize("k", [288, 32800])
 def test_only_the_tiles_that_need_bf16_get_it(hopper, split_k, k):
-    """Of three matrices, one has a hostile token and one a hostile row of weights. The long K is read in passes."""
-    m, n = (40, 200) if k < 1000 or hopper == "cuda" else (20, 70)
+    """Of three matrices, one has a hostile token and one nine hostile rows of weights. The long K is read in passes."""
+    m, n = (40, 200) if k < 1000 or hopper == "cuda" else (20, 80)
     config = GemmConfig(tile_m=16, tile_n=64, warpgroups=1, split_k=split_k)
     x, w = normal(3, m, k, device=hopper).bfloat16(), normal(3, n, k, device=hopper)
-    x[0, 17, 5], w[0, :, 5], w[2, 65, 7] = 2.0**20, 0, 2.0**20
+    x[0, 17, 5], w[0, :, 5], w[2, 65:74, 7] = 2.0**20, 0, 2.0**20
     expected = torch.ones(3, m, n, dtype=torch.bool, device=hopper)
     expected[0, 16:32] = expected[2, :, 64:128] = False
 
@@ -164,12 +173,12 @@ def test_only_the_tiles_that_need_bf16_get_it(hopper, split_k, k):
     found = explain_gemm(x, b, a_dtype="fp8", **options)
     assert found.fp8_share == expected.sum().item() / expected.numel()
     assert f"1 of {3 * m} rows of a (first in row 17 of matrix 0)" in found.reason
-    assert f"1 of {3 * n} rows of b (first in row 65 of matrix 2)" in found.reason
+    assert f"9 of {3 * n} rows of b (first in row 65 of matrix 2)" in found.reason
     b._tensors.factors.mul_(1.5)  # which only the fp8 loop's results depend on
     assert torch.equal(launch_gemm(x, b, a_dtype="fp8", **options) != first, expected & (first != 0))
 
 
-@pytest.mark.parametrize(("tokens", "rows"), [(0, 0), (1, 0), (0, 1), (1, 1)])
+@pytest.mark.parametrize(("tokens", "rows"), [(0, 0), (1, 0), (0, 9), (1, 9)])
 def test_a_small_product_decides_without_flags(hopper, tokens, rows):
     """Each of its four blocks has one tile, and so many of either operand's rows are hostile."""
     x, w = normal(30, 288, device=hopper), normal(120, 288, device=hopper, seed=1)
@@ -178,7 +187,7 @@ def test_a_small_product_decides_without_flags(hopper, tokens, rows):
     a, b = quantize_mx(x, "fp8"), preshuffle(quantize_mx(w, "fp4"))
     first = check(a, b, config=SMALL).clone()
     folded = torch.ones_like(first, dtype=torch.bool)
-    folded[16 : 16 + 16 * tokens] = folded[:, : 64 * rows] = False
+    folded[16 : 16 + 16 * tokens] = folded[:, : 64 * bool(rows)] = False
     assert explain_gemm(a, b, out_dtype=torch.float32, config=SMALL).fp8_share == folded.sum().item() / folded.numel()
     b._tensors.factors.mul_(1.5)
     assert torch.equal(launch_gemm(a, b, out_dtype=torch.float32, config=SMALL) != first, folded & (first != 0))
@@ -190,10 +199,58 @@ def test_a_hostile_token_among_more_than_the_flags_have_blocks_for(hopper):
     assert share(encode(x, "fp8"), encode(w, "fp4"), torch.bfloat16) == 2084 / 2100
 
 
-def test_a_few_rows_of_one_sign_take_only_their_own_tile_to_bf16(hopper):
+@pytest.mark.parametrize(("rows", "unfolded"), [(8, 8), (9, 64)])
+def test_rows_of_one_sign_take_only_themselves_or_their_tile_off_the_fp8_cores(hopper, rows, unfolded):
     x, w = by_block(normal(12, 1024, device=hopper).abs(), [0, 0, 0, -3]), normal(1024, 1024, device=hopper)
-    w[:3] = w[:3].abs()
-    assert share(encode(x, "fp8"), encode(w, "fp4")) == 15 / 16
+    w[:rows] = w[:rows].abs()
+    assert share(encode(x, "fp8"), encode(w, "fp4")) == 1 - unfolded / 1024
+
+
+OUTLIERS = [0, 8, 9, 63, 64, 77, 130, 199]  # both rows of one thread, either of them alone, and the tiles' edges
+
+
+def with_outlier_rows(*batch, m, k, device, format="fp4"):
+    """In the last matrix. Their large weights meet zeros, so folding would flush all the weights that count."""
+    x, w = normal(*batch[:-1], m, k, device=device), normal(*batch, 200, k, device=device, seed=1)
+    x[..., :32], w.view(-1, 200, k)[-1, OUTLIERS, 7] = 0, 2.0**20
+    return x, preshuffle(quantize_mx(w, format))
+
+
+@pytest.mark.parametrize(
+    ("k", "format", "config"),
+    [
+        (288, "fp4", SMALL),
+        (1056, "fp8", GemmConfig(tile_m=32, tile_n=256)),
+        (544, "fp6", GemmConfig(tile_m=24, stage_k=128, split_k=3)),
+        (160, "fp4", GemmConfig(tile_m=256)),
+        (32800, "fp4", GemmConfig(tile_m=40)),
+    ],
+    ids=["persistent", "two atoms", "split-K", "the largest tile", "long K"],
+)
+def test_a_few_outlier_rows_are_multiplied_apart_in_f32(hopper, poisoned, k, format, config):
+    x, b = with_outlier_rows(2, m=37 if k < 10000 else 3, k=k, device=hopper, format=format)
+    a, bias = quantize_mx(torch.stack([x.flip(0), x]), "fp8"), normal(1, 200, device=hopper)[0]
+    out, reference = check(a, b, bias=bias, config=config), exactly(a) @ exactly(b).mT + bias
+    assert_close(out[1, :, OUTLIERS], reference[1, :, OUTLIERS], 2e-6)
+    found = explain_gemm(a, b, out_dtype=torch.float32, config=config)
+    assert found.fp8_share == 392 / 400 and "8 of 400 rows of b (first in row 0 of matrix 1)" in found.reason
+
+
+def test_outlier_rows_of_an_expert_with_an_activation_and_a_hostile_token(hopper, poisoned):
+    x, b = with_outlier_rows(3, m=100, k=288, device=hopper)
+    offsets = torch.tensor([13, 21, 97], device=hopper)
+    options = {"bias": normal(3, 200, device=hopper), "activation": GPT_OSS, "config": SMALL}
+    check_grouped(quantize_mx(x / 16, "fp6"), b, offsets, **options)
+    x[70, 40] = 2.0**80
+    check_grouped(quantize_mx(x, "fp8"), b, offsets, config=SMALL)
+
+
+@pytest.mark.parametrize(("tokens", "row", "unfolded"), [(-40, 90, 1), (-40, 120, 64), (40, -120, 1)])
+def test_an_outlier_row_near_the_ends_of_f32(hopper, tokens, row, unfolded):
+    """The sizes are powers of two. A product that would overflow in the token's units keeps its tile in bf16."""
+    x, w = normal(12, 256, device=hopper) * 2.0**tokens, normal(256, 256, device=hopper)
+    w[70] *= 2.0**row
+    assert share(encode(x, "fp8"), encode(w, "fp4")) == 1 - unfolded / 256
 
 
 def test_blocks_of_zeros_may_have_any_scale(hopper):
@@ -206,7 +263,7 @@ def test_blocks_of_zeros_may_have_any_scale(hopper):
 
 
 def test_weights_that_the_first_release_exported_run_in_bf16(hopper):
-    """Their third tensor held something else, and they had no fourth."""
+    """Their third tensor held something else, and they had no more."""
     a, b = operands(12, 200, 256, "fp8", device=hopper)
     tiles, factors, *_ = preshuffle(b)._tensors
     tensors = [tiles, torch.ones_like(factors), torch.ones(128, dtype=torch.uint8, device=hopper)]

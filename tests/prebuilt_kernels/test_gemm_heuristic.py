@@ -60,6 +60,12 @@ def test_more_tiles_than_a_grid_holds_get_persistent_blocks():
     assert make_plan(choose_config(task, H100), task).parts_k == 1
 
 
+@pytest.mark.parametrize(("k", "subtile_m", "stages"), [(2880, 64, 3), (8192, 32, 4)])
+def test_only_a_short_k_gives_up_its_fourth_stage_for_larger_subtiles(k, subtile_m, stages):
+    plan = make_plan(GemmConfig(stage_k=128), problem(128, k=k))
+    assert (plan.folds, plan.subtile_m, plan.stages) == (True, subtile_m, stages)
+
+
 def test_all_batch_sizes_share_a_few_configs():
     assert len({choose_config(problem(m), H100) for m in range(1, 8193, 8)}) <= 20
 
@@ -83,7 +89,7 @@ def test_ptxas_neither_spills_nor_serialises_wgmma(m, k, dtype, ptxas, tmp_path)
     *passes, gemm = flyc.kernel_info(launch_gemm, a, preshuffle(b), out_dtype=torch.bfloat16, config=config)
     assert gemm.name == "hopper_kernel" and not any(each.warnings for each in (gemm, *passes))
     assert not any(each.spill_bytes for each in passes)
-    assert gemm.spill_bytes <= 36 * (config.fold and config.tile_m == 256)  # the epilogue's addresses
+    assert gemm.spill_bytes <= 16 * (config.fold and config.tile_m == 256)
     loops = [text for text in map("".join, main_loops(gemm, tmp_path)) if "GMMA" in text]
     assert loops and not any("LDL" in loop or "STL" in loop for loop in loops)
     assert all(loop.count("R2UR") < loop.count("GMMA") for loop in loops)  # its descriptors stay in uniform registers

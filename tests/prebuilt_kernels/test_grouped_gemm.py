@@ -67,7 +67,7 @@ def test_groups_on_hopper(a, b, activation, out_dtype, config, hopper):
 def test_only_the_tiles_of_a_hostile_token_or_expert_leave_the_fp8_loop(hopper):
     """Factors that are too large by half show which loop a tile took: the bf16 one does not use them."""
     x, w = normal(150, 288, device=hopper), normal(4, 256, 288, device=hopper, seed=1)
-    x[75, 0], w[3, 130, 0] = 2.0**80, 2.0**20
+    x[75, 0], w[3, 130:139, 0] = 2.0**80, 2.0**20
     a, b, config = quantize_mx(x, "fp8"), preshuffle(quantize_mx(w, "fp4")), GemmConfig(tile_m=32)
     offsets = torch.tensor([40, 40, 110, 147], device=hopper)
     right = check_grouped(a, b, offsets, config=config).clone()

@@ -17,6 +17,7 @@ from flydsl.extension.epilogue import TmaEpilogue, store_masked
 from ..._tensors import VECTOR_BYTES
 from .._activation import Activation
 from .._config import ATOM_ROWS
+from .fold import MAX_OUTLIERS, is_outlier
 from .mainloop import warpgroup_mma
 from .packing import WARPGROUP, rows_of
 from .plan import Plan
@@ -25,6 +26,7 @@ from .split_k import SplitK
 from .storage import SharedStorage
 
 _FIRST_WARPGROUP = 1  # its named barrier
+_ROOMY_M = 192  # tokens in a tile, up to which the main loop leaves registers for the addresses
 
 
 class Output(NamedTuple):
@@ -35,6 +37,7 @@ class Output(NamedTuple):
     is_grouped: bool
     row_factors: fx.Tensor  # (matrix, N)
     token_factors: fx.Tensor | None  # (batch, M)
+    products: fx.Tensor | None  # (batch * M, outlier row)
     spill: fx.Tensor | None  # for each block, an f32 tile
 
     def bias_of(self, tile: Tile) -> fx.Tensor | None:
@@ -46,20 +49,31 @@ def subtile_shape(plan: Plan, activation: Activation | None) -> tuple[int, int]:
     return ATOM_ROWS if activation is None else ATOM_ROWS // 2, plan.subtile_m
 
 
+def _of_row(fragment: fx.Tensor, h: int) -> fx.Tensor:
+    """The values of an atom's accumulator in one of the thread's two rows."""
+    return fx.composition(fragment, fx.make_layout((2, 2, fx.size(fragment) // 4)))[None, h, None]
+
+
 class Epilogue:
-    def __init__(self, smem: SharedStorage, output: Output) -> None:
-        plan, self._plan, self.output = smem.plan, smem.plan, output
+    def __init__(self, smem: SharedStorage, output: Output, thread: fx.Int32) -> None:
+        plan, self._plan, self._smem, self.output = smem.plan, smem.plan, smem, output
         self._n_group, self._split_k = smem.warpgroup()[1], SplitK(smem) if plan.parts_k > 1 else None
-        self._warpgroup, self._thread = divmod(fx.thread_idx.x, WARPGROUP)
+        self._warpgroup, self._thread = divmod(thread, WARPGROUP)
         self._mma, self._tma = warpgroup_mma(plan.subtile_m), None
         if output.tma is not None:
             block = fx.make_tiled_mma(self._mma.mma_atom, fx.make_layout((plan.warpgroups, 1, 1)))
-            consumer = block.get_slice(fx.thread_idx.x)
+            consumer = block.get_slice(thread)
             self._tma = TmaEpilogue(
                 output.tma, consumer, storage=smem.epilogue, first_barrier=_FIRST_WARPGROUP, buffers=plan.buffers
             )
         end = fx.recast_iter(fx.Float32, smem.epilogue + plan.epilogue_bytes)
         self._token_factors = end - (self._warpgroup + 1) * plan.tile_m
+
+    def rematerialised(self) -> Epilogue:
+        """With addresses worked out here, by way of a shuffle, if a tile is so large that they would be spilled."""
+        if self._plan.tile_m <= _ROOMY_M:
+            return self
+        return Epilogue(self._smem, self.output, fx.shuffle_idx(fx.thread_idx.x, fx.lane_id(), 32))
 
     def _first_row(self, tile: Tile, atom: int) -> fx.Int32:
         return tile.n * self._plan.tile_n + (self._n_group * self._plan.atoms + atom) * ATOM_ROWS
@@ -93,6 +107,7 @@ class Epilogue:
         plan, output, mma, split_k = self._plan, self.output, self._mma, self._split_k
         biases = None if (bias := output.bias_of(tile)) is None else self._per_row(tile, bias)
         if folded:
+            factors = [self._take_products(acc[None, atom], tile, pair) for atom, pair in enumerate(factors)]
             nvvm.cp_async_wait()
         else:  # all that is left of a factor is whether its row holds a NaN
             factors = [fx.where(fx.isnan(pair), pair, 1.0) for pair in factors]
@@ -123,6 +138,19 @@ class Epilogue:
 
         if folded and split_k is None:
             self._warpgroup_barrier()  # the next tile's factors overwrite these
+
+    @flyc.jit
+    def _take_products(self, acc: fx.Tensor, tile: Tile, factors: fx.Vector) -> fx.Vector:
+        """In an atom's outlier rows, the pass over A has made the sums. Their factors are then 1."""
+        plan, products, outliers = self._plan, self.output.products, is_outlier(factors)
+        if products is not None and outliers[0] | outliers[1]:
+            start = fx.get_iter(products[tile.batch * self.output.tensor.shape[1].unpack() + tile.rows.first, None])
+            mma, layout = warpgroup_mma(plan.tile_m), fx.make_layout((ATOM_ROWS, plan.tile_m), (0, MAX_OUTLIERS))
+            for h, number in enumerate(factors.bitcast(fx.Int32)):
+                if outliers[h]:
+                    sums = _of_row(mma.partition_C((start + number).view(layout)), h).load()
+                    _of_row(acc, h).store(sums if plan.split_k == 1 else fx.where(fx.block_idx.x == 0, sums, 0.0))
+        return fx.where(outliers, 1.0, factors)
 
     @flyc.jit
     def _store_subtile(self, values: fx.Vector, tile: Tile, column: fx.Int32, token: fx.Int32, buffer: int) -> None:

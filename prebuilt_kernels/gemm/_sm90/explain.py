@@ -25,11 +25,12 @@ def explain(part: Part, config: GemmConfig, is_given: bool) -> tuple[int, list[s
     if not plan.folds:
         return 0, [_why_not(part, config, is_given)]
     (_, m, n), b, folding = part.problem[:3], packed(part), make_folding(part, plan)
-    *_, factors, by_token, by_row, _ = workspace = folding.allocate(part, None, DIRECT)
+    *_, factors, _, by_token, by_row, _ = workspace = folding.allocate(part, None, DIRECT)
     _fold(part.a.data, part.a.scales, *b[1:], *workspace, folding)
     tokens = by_token.cpu().repeat_interleave(plan.tile_m, 1)[:, :m].sum(1)
-    rows = by_row.cpu().repeat_interleave(plan.tile_n, 1)[:, :n].sum(1)
-    return int(tokens @ rows), _causes(factors.cpu() < 0, b, folding.limit)
+    rows = by_row.cpu().repeat_interleave(plan.tile_n, 1)[:, :n]
+    unfolded = b.factors.cpu() < torch.finfo(torch.float32).tiny  # negative, or an outlier's number
+    return int(tokens @ (rows * ~unfolded).sum(1)), _causes(factors.cpu() < 0, unfolded, b, folding.limit)
 
 
 def _why_not(part: Part, config: GemmConfig, is_given: bool) -> str:
@@ -44,9 +45,9 @@ def _why_not(part: Part, config: GemmConfig, is_given: bool) -> str:
     return f"bf16 is as quick at this size (M = {part.problem.m})"
 
 
-def _causes(tokens: torch.Tensor, b: Packed, limit: float) -> list[str]:
-    """Why some of ``b``'s rows do not fold, and these tokens, each ``[batch, rows]``."""
-    rows, (coherence, unfolded, *trust) = b.factors.cpu() < 0, b.summary.cpu().T
+def _causes(tokens: torch.Tensor, rows: torch.Tensor, b: Packed, limit: float) -> list[str]:
+    """Why these tokens and these rows of ``b`` do not fold, each ``[batch, rows]``."""
+    coherence, unfolded, *trust = b.summary.cpu().T
     tokens = tokens & ~rows.all(1, keepdim=True)  # with no weights that fold, no token does
     # Where the baseline alone takes most of the limit, ordinary tokens fail too.
     summary: Any = Summary._make((coherence, unfolded, torch.stack(trust)))  # of tensors, for all blocks at once
@@ -73,8 +74,9 @@ def _some(rows: torch.Tensor, name: str) -> str:
 @flyc.jit
 def _fold(
     data: fx.Tensor, scales: fx.Tensor | None, row_factors: fx.Tensor, columns: fx.Tensor, summary: fx.Tensor,
-    e4m3: fx.Tensor, bf16: fx.Tensor, factors: fx.Tensor, token_flags: fx.Tensor, row_flags: fx.Tensor,
-    counters: fx.Tensor, folding: fx.Constexpr[Folding],
+    outliers: fx.Tensor, e4m3: fx.Tensor, bf16: fx.Tensor, factors: fx.Tensor, products: fx.Tensor,
+    token_flags: fx.Tensor, row_flags: fx.Tensor, counters: fx.Tensor, folding: fx.Constexpr[Folding],
 ) -> None:  # fmt: skip
-    workspace = Workspace(e4m3, bf16, factors, Flags(token_flags, row_flags, counters))
-    launch_fold(folding, Narrow(data, scales, folding.a), None, workspace, row_factors, columns, summary, sms=1)
+    workspace = Workspace(e4m3, bf16, factors, products, Flags(token_flags, row_flags, counters))
+    scanned = row_factors, columns, summary, outliers
+    launch_fold(folding, Narrow(data, scales, folding.a), None, workspace, *scanned, sms=1)

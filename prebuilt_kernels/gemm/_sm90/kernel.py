@@ -62,7 +62,7 @@ def hopper_kernel(plan: Plan, scheduler: TileScheduler, inputs: Inputs, output: 
     else:
         if plan.consumer_registers:
             nvvm.setmaxnreg_inc(plan.consumer_registers)
-        _consumer(smem, scheduler, inputs, Epilogue(smem, output))
+        _consumer(smem, scheduler, inputs, Epilogue(smem, output, fx.thread_idx.x))
 
 
 def _producer(smem: SharedStorage, scheduler: TileScheduler, inputs: Inputs) -> None:
@@ -101,7 +101,7 @@ def _consumer(smem: SharedStorage, scheduler: TileScheduler, inputs: Inputs, epi
                 acc, state = _multiply(smem, inputs, epilogue, tile, folded, factors, state)
                 kind, following = smem.tiles.pop(number + 1)
                 ahead = epilogue.row_factors(following)  # the fp8 loop cannot start without them
-                epilogue.store(acc, tile, factors, folded)
+                epilogue.rematerialised().store(acc, tile, factors, folded)
                 number, tile, factors = number + 1, following, ahead
     epilogue.drain()
 

@@ -28,7 +28,7 @@ from .weights import packed
 _GROUP_M = 5  # tiles of A that sweep over B together, so that both stay in L2
 _MANY_WAVES = 8
 _MAX_CLUSTERS = 65535
-_SMALL_VALUES = 1 << 20  # of A. Writing so many in bf16 too takes about as long as the kernel that sets the flags
+_SMALL_VALUES = 1 << 22  # of A. Writing so many in bf16 too takes little longer than the kernel that sets the flags
 
 
 def launch(part: Part, config: GemmConfig, work: Work) -> None:
@@ -47,7 +47,7 @@ def launch(part: Part, config: GemmConfig, work: Work) -> None:
     if plan.folds:
         folding = make_folding(part, plan)
         is_small = blocks == tiles and problem.batch * problem.m * problem.k <= _SMALL_VALUES
-        extra = b.columns, b.summary, *folding.allocate(part, table, work), part.sms, is_small
+        extra = *b[2:], *folding.allocate(part, table, work), part.sms, is_small
         work.call(_launch_folded, *operands, *extra, (plan, part.activation, folding))
     else:
         wide = None if plan.single_token else empty_bf16(part, work)
@@ -83,7 +83,7 @@ def _launch_bf16(
     plan, activation, format = static
     narrow = Narrow(data, scales, FORMATS.get(format), sources)
     a, token = ([], narrow) if plan.single_token else ([widened(narrow, wide, out.shape[0].unpack())], None)
-    output = Output(out, None, bias, activation, table is not None, row_factors, None, spill)
+    output = Output(out, None, bias, activation, table is not None, row_factors, None, None, spill)
     _launch_gemm(plan, blocks, padding, b, a, token, None, traced(table), k, output)
 
 
@@ -91,17 +91,17 @@ def _launch_bf16(
 def _launch_folded(
     data: fx.Tensor, scales: fx.Tensor | None, sources: fx.Tensor | None, b: fx.Tensor, row_factors: fx.Tensor,
     bias: fx.Tensor | None, out: fx.Tensor, table: fx.Tensor | None, spill: fx.Tensor | None, blocks: fx.Int32,
-    padding: fx.Int32, columns: fx.Tensor, summary: fx.Tensor, e4m3: fx.Tensor, wide: fx.Tensor,
-    token_factors: fx.Tensor, token_flags: fx.Tensor, row_flags: fx.Tensor, counters: fx.Tensor, sms: fx.Int32,
-    is_small: fx.Boolean, static: fx.Constexpr[tuple[Plan, Activation | None, Folding]],
+    padding: fx.Int32, columns: fx.Tensor, summary: fx.Tensor, outliers: fx.Tensor, e4m3: fx.Tensor, wide: fx.Tensor,
+    token_factors: fx.Tensor, products: fx.Tensor, token_flags: fx.Tensor, row_flags: fx.Tensor, counters: fx.Tensor,
+    sms: fx.Int32, is_small: fx.Boolean, static: fx.Constexpr[tuple[Plan, Activation | None, Folding]],
 ) -> None:  # fmt: skip
     plan, activation, folding = static
-    workspace = Workspace(e4m3, wide, token_factors, Flags(token_flags, row_flags, counters))
-    narrow = Narrow(data, scales, folding.a, sources)
-    factors = launch_fold(folding, narrow, traced(table), workspace, row_factors, columns, summary, sms, is_small)
+    workspace = Workspace(e4m3, wide, token_factors, products, Flags(token_flags, row_flags, counters))
+    narrow, scanned = Narrow(data, scales, folding.a, sources), (row_factors, columns, summary, outliers)
+    factors = launch_fold(folding, narrow, traced(table), workspace, *scanned, sms, is_small)
     forms = wide[0, None, None], fx.recast_iter(fx.Float8E4M3FN, fx.get_iter(e4m3)).view(e4m3.layout)
     a, k = [batch_last(x, out.shape[0].unpack()) for x in forms], fx.Int32(e4m3.shape[1].unpack())
-    output = Output(out, None, bias, activation, table is not None, row_factors, token_factors, spill)
+    output = Output(out, None, bias, activation, table is not None, row_factors, token_factors, products, spill)
     _launch_gemm(plan, blocks, padding, b, a, None, (workspace.flags, factors, is_small), traced(table), k, output)
 
 

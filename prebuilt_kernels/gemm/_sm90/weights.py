@@ -11,7 +11,7 @@ from ..._tensors import VECTOR_BYTES, with_aligned_rows
 from ...mx._formats import BLOCK, FORMATS, Format
 from .._config import ATOM_ROWS
 from .._operands import Packed, Part, Plain, in_batches
-from .fold import Summary, launch_scan
+from .fold import MAX_OUTLIERS, Summary, launch_copy, launch_scan, outlier_bytes
 from .packing import PANEL_BYTES, TILE_K, WARPGROUP, PackedFragment, encode, packed_tile_bytes, rows_of, sign_bit
 
 
@@ -23,6 +23,7 @@ def prepare(weights: Plain, dtype: str) -> Packed:
         new((batch, n), dtype=torch.float32),
         new((batch, blocks * BLOCK), dtype=torch.bfloat16),
         new((batch, Summary.size(blocks)), dtype=torch.float32),
+        new((batch, MAX_OUTLIERS, outlier_bytes(blocks, FORMATS[dtype]))),
     )
     data, scales = with_aligned_rows(weights.data.flatten(0, 1)), weights.scales.flatten(0, 1)
     _pack(data, scales, result.tiles.flatten(0, 1), *result[1:], new((batch, n, 2), dtype=torch.float32), dtype)
@@ -36,10 +37,11 @@ def packed(part: Part) -> Packed:
 @flyc.jit
 def _pack(
     data: fx.Tensor, scales: fx.Tensor, tiles: fx.Tensor, factors: fx.Tensor, columns: fx.Tensor, summary: fx.Tensor,
-    scratch: fx.Tensor, dtype: fx.Constexpr[str],
+    outliers: fx.Tensor, scratch: fx.Tensor, dtype: fx.Constexpr[str],
 ) -> None:  # fmt: skip
     data, scales = (in_batches(matrix, factors.shape[0].unpack()) for matrix in (data, scales))
     launch_scan(data, scales, FORMATS[dtype], factors, columns, summary, scratch)
+    launch_copy(data, scales, factors, summary, outliers)
     grid = tiles.shape[0].unpack() * fx.ceildiv(scales.shape[2].unpack(), TILE_K // BLOCK)
     pack_kernel(data, scales, FORMATS[dtype], tiles).launch(grid=grid, block=WARPGROUP)
 

@@ -20,8 +20,9 @@ from ..._groups import TileTable
 from ..._operands import Part
 from ..._widen import Narrow
 from ..packing import SIGNS, pack_e4m3
-from .error_model import MAX_EXPONENT, Summary, signal_and_noise
+from .error_model import MAX_EXPONENT, MAX_OUTLIERS, Summary, signal_and_noise
 from .flags import LANES, Factors, Flags, Side, launch_flags
+from .outliers import block_product, store_products
 
 State = TypeVar("State")
 _E4M3 = FORMATS["fp8"]
@@ -37,6 +38,7 @@ class Workspace(NamedTuple):
     e4m3: fx.Tensor  # bytes, in the order along K that the weights are stored in
     bf16: fx.Tensor  # [1, rows, K]
     factors: fx.Tensor  # [batch, M]
+    products: fx.Tensor  # [rows and a tile more, MAX_OUTLIERS]: with the weights' outlier rows, over the factor
     flags: Flags
 
 
@@ -57,6 +59,7 @@ class Folding(NamedTuple):
             work.empty(out, (batch * m, k), torch.uint8),
             work.empty(out, (1, batch * m, k), torch.bfloat16),
             work.empty(out, (batch, m), torch.float32),
+            work.empty(out, (batch * m + self.tile[0], MAX_OUTLIERS), torch.float32),
             work.empty(out, (batch, -(-m // self.tile[0]) if table is None else len(table) - 1), torch.uint8),
             work.empty(out, (len(part.b[0]), -(-n // self.tile[1])), torch.uint8),
             work.empty(out, (2,), torch.int32),
@@ -66,7 +69,7 @@ class Folding(NamedTuple):
 @flyc.jit
 def launch_fold(
     folding: Folding, narrow: Narrow, table: TileTable | None, target: Workspace, row_factors: fx.Tensor,
-    columns: fx.Tensor, summary: fx.Tensor, sms: fx.IntLike, widens_all: fx.Boolean | bool = False,
+    columns: fx.Tensor, summary: fx.Tensor, outliers: fx.Tensor, sms: fx.IntLike, widens_all: fx.Boolean | bool = False,
 ) -> Factors:  # fmt: skip
     """Fill the workspace, given what the scan of the weights found. If it ``widens_all`` tokens, it sets no flags."""
     rows, k = target.e4m3.shape.unpack()
@@ -74,7 +77,7 @@ def launch_fold(
     # With PDL, blocks crowd onto the first SMs that the kernel before leaves, unless shared memory keeps them apart.
     smem = fx.max(warps * _STAGING_BYTES, fx.Int32(_SPREAD_BYTES // fx.ceildiv(rows, sms)))
     registers = {} if folding.is_long else {"nvvm.maxnreg": 64}
-    call = fold_kernel(folding, narrow, table, target, columns, summary, widens_all)
+    call = fold_kernel(folding, narrow, table, target, columns, summary, outliers, widens_all)
     launch_pdl(call, grid=rows, block=LANES * warps, smem=smem, value_attrs=registers)
     tokens, weights = map(Side, (target.factors, row_factors), target.flags[:2], folding.tile)
     if not widens_all:
@@ -111,7 +114,7 @@ class _Token:
 @flyc.kernel
 def fold_kernel(
     folding: Folding, narrow: Narrow, table: TileTable | None, target: Workspace, columns: fx.Tensor,
-    summary: fx.Tensor, widens_all: fx.Boolean,
+    summary: fx.Tensor, outliers: fx.Tensor, widens_all: fx.Boolean,
 ) -> None:  # fmt: skip
     row = fx.grid_dim.x - 1 - fx.block_idx.x  # L2 still holds the last rows written, and the GEMM starts with the first
     blocks = fx.Int32(fx.Uint32(target.e4m3.shape[1].unpack()) // BLOCK)
@@ -158,14 +161,24 @@ def fold_kernel(
     def store_bf16(_: None, block: _Block) -> None:
         _store_blocks(target.bf16[0, row, None], block.number, block.values, is_last=not folding.is_long)
 
+    def multiply(outlier: fx.IntLike) -> fx.Float32:
+        def add(total: fx.Float32, block: _Block) -> fx.Float32:
+            place = fx.min(block.number, blocks - 1)
+            product = block_product(block.values, outliers[batch, outlier, None], place, blocks, folding.b)
+            return total + (block.number < blocks).select(product, 0.0)
+
+        return token.visit(add, fx.Float32(0)) * inverse
+
     slack = _reduce_block(token.visit(add_slack, fx.Float32(0)), "add")
     folds = (slack >= 0) & fx.isfinite(slack) & (amax * inverse <= _E4M3.largest)
     if fx.thread_idx.x == 0:
         fx.get_iter(target.factors)[row] = folds.select((exponent << 23).bitcast(fx.Float32), -1.0)
     if folds:
         token.visit(store_e4m3, None)
-    if ~folds | (matrix.unfolded > 0) | widens_all:
+    if ~(folds & matrix.all_tiles_fold) | widens_all:
         token.visit(store_bf16, None)
+    if folds & (matrix.outliers > 0):
+        store_products(matrix.outliers, multiply, target.products[row, None])
 
 
 @flyc.jit

@@ -25,6 +25,7 @@ from ....mx._formats import BLOCK, Format
 
 MAX_EXPONENT = 50  # of a factor, so that a sum times one of them stays in f32's range
 SUBNORMAL_STEP = 2.0**-9  # of e4m3
+MAX_OUTLIERS = 8  # rows of a matrix that may be multiplied apart. With more, their tiles run in bf16
 MAX_WEIGHT_ROUNDING = 1e-4  # of a column, relative to its size; the limit below leaves room for it
 
 _LIMIT, _BF16_LIMIT = 3.5e-4, 6e-4  # for the estimate, where the error must be under 5e-4
@@ -39,7 +40,7 @@ class Summary(NamedTuple):
     """What the model knows of a matrix of weights, beside its columns' sizes: the parts of a row of f32."""
 
     inverse_coherence: fx.Float32
-    unfolded: fx.Float32  # how many of its rows do not fold
+    unfolded: fx.Float32  # how many of its rows do not fold, or inf if one is too large to be multiplied apart
     trust: fx.Pointer  # for each block of columns
 
     @staticmethod
@@ -49,6 +50,14 @@ class Summary(NamedTuple):
     @staticmethod
     def load(summaries: fx.Tensor, batch: fx.Int32) -> Summary:
         return Summary(summaries[batch, 0], summaries[batch, 1], fx.get_iter(summaries[batch, None]) + 2)
+
+    @property
+    def all_tiles_fold(self) -> fx.Boolean:
+        return self.unfolded <= MAX_OUTLIERS
+
+    @property
+    def outliers(self) -> fx.Int32:
+        return fx.Int32(self.all_tiles_fold.select(self.unfolded, 0.0))
 
     def allowance(self, limit: float, block: fx.Int32) -> fx.Float32:
         """The noise that a block's signal pays for, as a multiple of that. It may be negative."""

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import flydsl.compiler as flyc
 import flydsl.expr as fx
-from flydsl.expr import nvvm
 
 from ...._pdl import launch_pdl, wait_for_inputs
 from ..._groups import RowTile, TileTable
@@ -83,12 +82,10 @@ def flag_kernel(
     warp = fx.warp_idx()
     batch, tile = map(fx.Int32, divmod(fx.Uint32(fx.block_idx.x * _WARPS + warp), tiles))
     lacking, first, end = fx.make_smem_tensor((2, _WARPS), fx.Int32), fx.Int32(0), fx.Int32(0)  # rows to widen
-    if fx.block_idx.x == 0 and fx.block_idx.y == 0:  # the first of them, in case some rows do not fold
-        nvvm.prefetch(fx.get_iter(weights.factors) + LANES * fx.thread_idx.x)
     wait_for_inputs()
     if batch < tokens.flags.shape[0] and (table is None or tile < table.tiles):
         rows = RowTile(tile * tokens.tile, (tile + 1) * tokens.tile, batch) if table is None else table.tile(tile)
-        all_weights_fold = Summary.load(summary, rows.matrix).unfolded == 0
+        all_weights_fold = Summary.load(summary, rows.matrix).all_tiles_fold
         folds, some_fold = tokens.all_and_any_fold(batch, *rows[:2])
         if fx.block_idx.y == 0 and fx.lane_id() == 0:
             tokens.flags[batch, tile] = folds
@@ -100,12 +97,13 @@ def flag_kernel(
         lacking[0, warp], lacking[1, warp] = first, end
     _flag_weights(weights, summary)
     fx.barrier()
-    if lacking.load().reduce("max") > 0:
-        for i in range(_WARPS):
-            row = lacking[0, i] + fx.block_idx.y
-            while row < lacking[1, i]:  # a range would divide, to count them
-                _widen_row(narrow, wide, row)
-                row += fx.grid_dim.y
+    waiting = fx.ballot(lacking[1, fx.lane_id() % _WARPS] > 0) & (1 << _WARPS) - 1
+    while waiting != 0:
+        i = fx.Int32(fx.cttz(waiting))
+        waiting, row = waiting & waiting - 1, lacking[0, i] + fx.block_idx.y
+        while row < lacking[1, i]:  # a range would divide, to count them
+            _widen_row(narrow, wide, row)
+            row += fx.grid_dim.y
 
 
 @flyc.jit
@@ -123,6 +121,6 @@ def _flag_weights(weights: Side, summary: fx.Tensor) -> None:
     block, blocks = fx.block_idx.y * fx.grid_dim.x + fx.block_idx.x, fx.grid_dim.y * fx.grid_dim.x
     for number in range(block * _WARPS + fx.warp_idx(), matrices * tiles, blocks * _WARPS):
         matrix, tile = divmod(number, tiles)
-        flag = Summary.load(summary, matrix).unfolded == 0 or weights.folds(matrix, tile * weights.tile)
+        flag = Summary.load(summary, matrix).all_tiles_fold or weights.folds(matrix, tile * weights.tile)
         if fx.lane_id() == 0:
             weights.flags[matrix, tile] = flag

@@ -19,6 +19,7 @@ _MAX_DROP = 6  # binades under the largest scale of a panel: the columns' sizes 
 _MAX_IMBALANCE = 0.4  # the mean of a row's signs. With positive activations its output would dominate, and err most
 _BY_CHANCE = 36.0  # the coherence that six standard deviations give a short row
 _MAX_ALIKE = 0.25  # the mean squared correlation of adjacent rows' signs
+_MAX_OUTLIER_NORM = 2.0**100  # so that its product with a folded token stays in f32's range
 _ROW_WARPS, _THREADS = 4, 512
 _HALVES = TILE_K // HALF  # that a block of the column kernel takes of each row
 
@@ -85,7 +86,8 @@ def coherence_kernel(factors: fx.Tensor, scratch: fx.Tensor, summary: fx.Tensor)
     for row in range(fx.thread_idx.x, factors.shape[1].unpack(), _THREADS):
         factor, norm, coherence = factors[batch, row], fx.Float64(scratch[batch, row, 0]), scratch[batch, row, 1]
         energy = (factor > 0).select(norm * norm, 0.0)
-        totals += fx.Vector.from_elements([energy, energy * coherence, factor < 0])
+        unfolded = (factor < 0).select((norm < _MAX_OUTLIER_NORM).select(1.0, math.inf), 0.0)
+        totals += fx.Vector.from_elements([energy, energy * coherence, unfolded], fx.Float64)
     total = _over_rows(totals, "add", lanes=1)
     if fx.thread_idx.x == 0:
         energy, coherent, unfolded = (total(i, 0) for i in range(3))

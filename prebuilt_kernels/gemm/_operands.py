@@ -63,7 +63,7 @@ class Packed(NamedTuple):
     """Weights in Hopper's layout."""
 
     tiles: torch.Tensor  # uint8 [batch, atoms, bytes / 128, 128]
-    factors: torch.Tensor  # f32 [batch, N]: negative for a row that does not fold, and NaN for one that holds a NaN
+    factors: torch.Tensor  # f32 [batch, N]: negative if a row needs bf16, NaN if it holds one, or an outlier's number
     columns: torch.Tensor  # bf16 [batch, K], and
     summary: torch.Tensor  # f32 [batch, 2 + K / 32]: what the error model knows of the weights
     outliers: torch.Tensor  # uint8 [batch, 8, bytes]: copies of the rows that do not fold, if they are so few

@@ -26,7 +26,7 @@ from .split_k import SplitK
 from .storage import SharedStorage
 
 _FIRST_WARPGROUP = 1  # its named barrier
-_ROOMY_M = 192  # tokens in a tile, up to which the main loop leaves registers for the addresses
+_ROOMY_M = 192  # tokens in a tile. With 128, rematerialising the addresses made the bf16 loop 5 to 8% slower
 
 
 class Output(NamedTuple):
@@ -47,11 +47,6 @@ class Output(NamedTuple):
 def subtile_shape(plan: Plan, activation: Activation | None) -> tuple[int, int]:
     """In the output: (column, token)."""
     return ATOM_ROWS if activation is None else ATOM_ROWS // 2, plan.subtile_m
-
-
-def _of_row(fragment: fx.Tensor, h: int) -> fx.Tensor:
-    """The values of an atom's accumulator in one of the thread's two rows."""
-    return fx.composition(fragment, fx.make_layout((2, 2, fx.size(fragment) // 4)))[None, h, None]
 
 
 class Epilogue:
@@ -148,8 +143,9 @@ class Epilogue:
             mma, layout = warpgroup_mma(plan.tile_m), fx.make_layout((ATOM_ROWS, plan.tile_m), (0, MAX_OUTLIERS))
             for h, number in enumerate(factors.bitcast(fx.Int32)):
                 if outliers[h]:
-                    sums = _of_row(mma.partition_C((start + number).view(layout)), h).load()
-                    _of_row(acc, h).store(sums if plan.split_k == 1 else fx.where(fx.block_idx.x == 0, sums, 0.0))
+                    sums = mma.view_C(mma.partition_C((start + number).view(layout)))[h, None].load()
+                    row = mma.view_C(fx.append(fx.group(acc, 0, -1), fx.make_layout(1, 0), n=3))[h, None]
+                    row.store(sums if plan.split_k == 1 else fx.where(fx.block_idx.x == 0, sums, 0.0))
         return fx.where(outliers, 1.0, factors)
 
     @flyc.jit

@@ -47,7 +47,7 @@ def launch(part: Part, config: GemmConfig, work: Work) -> None:
     if plan.folds:
         folding = make_folding(part, plan)
         is_small = blocks == tiles and problem.batch * problem.m * problem.k <= _SMALL_VALUES
-        extra = *b[2:], *folding.allocate(part, table, work), part.sms, is_small
+        extra = b.columns, b.summary, b.outliers, *folding.allocate(part, table, work), part.sms, is_small
         work.call(_launch_folded, *operands, *extra, (plan, part.activation, folding))
     else:
         wide = None if plan.single_token else empty_bf16(part, work)
